@@ -1,0 +1,97 @@
+"""fedctl: a plugin-based federated-learning controller.
+
+The public names are the ones imported below. They load on first use, so that ``fedctl --help`` never imports torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedctl.aggregation import Aggregator as Aggregator
+    from fedctl.aggregation import MetricsMean as MetricsMean
+    from fedctl.aggregation import WeightedMean as WeightedMean
+    from fedctl.api import Result as Result
+    from fedctl.api import resume as resume
+    from fedctl.api import run as run
+    from fedctl.components import ClientCount as ClientCount
+    from fedctl.components import Component as Component
+    from fedctl.components import InputPath as InputPath
+    from fedctl.components import Kind as Kind
+    from fedctl.controller import ModelController as ModelController
+    from fedctl.data import Examples as Examples
+    from fedctl.errors import JobCancelledError as JobCancelledError
+    from fedctl.errors import JobError as JobError
+    from fedctl.errors import Problem as Problem
+    from fedctl.errors import SpecError as SpecError
+    from fedctl.errors import check_non_negative_int as check_non_negative_int
+    from fedctl.errors import missing_extra as missing_extra
+    from fedctl.events import Event as Event
+    from fedctl.executor import Executor as Executor
+    from fedctl.executor import ExecutorContext as ExecutorContext
+    from fedctl.hookspecs import hookimpl as hookimpl
+    from fedctl.layout import Layout as Layout
+    from fedctl.layout import Role as Role
+    from fedctl.local.executor import LocalExecutor as LocalExecutor
+    from fedctl.memory import cleanup_memory as cleanup_memory
+    from fedctl.model import FLModel as FLModel
+    from fedctl.model import ParamsType as ParamsType
+    from fedctl.params import Params as Params
+    from fedctl.participant import Client as Client
+    from fedctl.participant import Shard as Shard
+    from fedctl.plan import Plan as Plan
+    from fedctl.plan import make_plan as make_plan
+    from fedctl.registry import Registry as Registry
+    from fedctl.roster import ClientInfo as ClientInfo
+    from fedctl.roster import Population as Population
+    from fedctl.roster import Roster as Roster
+    from fedctl.runtime import Runtime as Runtime
+    from fedctl.spec import JobSpec as JobSpec
+    from fedctl.store import Allocator as Allocator
+    from fedctl.store import allocator_for as allocator_for
+    from fedctl.tasks import Outcome as Outcome
+    from fedctl.tasks import Setup as Setup
+    from fedctl.tasks import Task as Task
+    from fedctl.updates import FilteredUpdate as FilteredUpdate
+    from fedctl.updates import checked_result as checked_result
+    from fedctl.values import decode_value as decode_value
+    from fedctl.values import encode_value as encode_value
+
+_MODULES = {
+    "aggregation": "Aggregator MetricsMean WeightedMean",
+    "api": "Result resume run",
+    "components": "ClientCount Component InputPath Kind",
+    "controller": "ModelController",
+    "data": "Examples",
+    "errors": "JobCancelledError JobError Problem SpecError check_non_negative_int missing_extra",
+    "events": "Event",
+    "executor": "Executor ExecutorContext",
+    "hookspecs": "hookimpl",
+    "layout": "Layout Role",
+    "local.executor": "LocalExecutor",
+    "memory": "cleanup_memory",
+    "model": "FLModel ParamsType",
+    "params": "Params",
+    "participant": "Client Shard",
+    "plan": "Plan make_plan",
+    "registry": "Registry",
+    "roster": "ClientInfo Population Roster",
+    "runtime": "Runtime",
+    "spec": "JobSpec",
+    "store": "Allocator allocator_for",
+    "tasks": "Outcome Setup Task",
+    "updates": "FilteredUpdate checked_result",
+    "values": "decode_value encode_value",
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'fedctl' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"fedctl.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,157 @@
+"""The values that state, meta and extras may hold, and their form as JSON plus tensors.
+
+They are JSON values, tuples, dicts with integer keys, tensors and ``Params``. Nothing is pickled.
+"""
+
+import json
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from fedctl.layout import Group, Layout
+from fedctl.params import Params
+from fedctl.roles import Ends
+from fedctl.store import Allocator, Store, allocator_for
+
+_SCALARS = frozenset({type(None), bool, int, float, str})
+_DOCUMENT = "json"
+
+
+def freeze(value: Any, where: str) -> Any:
+    """A deep copy that later changes cannot reach. Raises TypeError naming the key of anything that cannot be kept."""
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, Params):
+        return value.snapshot()
+    if isinstance(value, Mapping):
+        return {
+            key if type(key) is str else _key(key, where): item
+            if type(item) in _SCALARS
+            else freeze(item, f"{where}[{key!r}]")
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        items = [item if type(item) in _SCALARS else freeze(item, f"{where}[{i}]") for i, item in enumerate(value)]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, Tensor) and value.layout is torch.strided:
+        return value.detach().clone(memory_format=torch.contiguous_format)
+    if isinstance(value, np.number | np.bool_):
+        return value.item()
+    for plain in (str, int, float):  # enums and other subclasses
+        if isinstance(value, plain):
+            return json.loads(json.dumps(value))
+    hints = {np.ndarray: "; use torch.from_numpy", set: "; use a list", deque: "; use a list"}
+    raise TypeError(
+        f"{where} is a {type(value).__name__}, which cannot be stored: "
+        f"only JSON values, tuples, tensors and Params can{hints.get(type(value), '')}"
+    )
+
+
+def _key(key: object, where: str) -> str | int:
+    if isinstance(key, str | int | np.integer):
+        return str(key) if isinstance(key, str) else int(key)
+    raise TypeError(f"{where} has the key {key!r}, which cannot be stored: keys are strings or integers")
+
+
+class _Encoder:
+    """Flattens a frozen value. Every JSON object in the output is a tag, so users' keys cannot be mistaken for one."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self.layouts: dict[Layout, int] = {}
+        self.stores: dict[Store, int] = {}
+
+    def encode(self, value: Any) -> Any:
+        if type(value) in _SCALARS:
+            return value
+        if isinstance(value, list):
+            return [self.encode(item) for item in value]
+        if isinstance(value, tuple):
+            return {"tuple": [self.encode(item) for item in value]}
+        if isinstance(value, Tensor):
+            return {"tensor": self.tensor(value)}
+        if isinstance(value, Params):
+            layout, store, fixed, ends = value.parts()
+            number = self.layouts.setdefault(layout, len(self.layouts))
+            wide = store.groups != layout.groups
+            return {"params": [number, self.store(store), fixed and self.store(fixed), wide, self.encode(ends)]}
+        return {"dict": [[key, self.encode(item)] for key, item in value.items()]}
+
+    def tensor(self, tensor: Tensor) -> int:
+        self.tensors[str(len(self.tensors))] = tensor.cpu()
+        return len(self.tensors) - 1
+
+    def store(self, store: Store) -> int:
+        """The number of the first of the store's flats. A store that versions share is written once."""
+        if store not in self.stores:
+            self.stores[store] = len(self.tensors)
+            for flat in store.flats:
+                self.tensor(flat)
+        return self.stores[store]
+
+
+class _Decoder:
+    def __init__(self, tensors: Mapping[str, Tensor], layouts: list[Layout], allocator: Allocator) -> None:
+        self.tensors, self.layouts, self.allocator = tensors, layouts, allocator
+        self.stores: dict[tuple[int, tuple[Group, ...]], Store] = {}
+
+    def decode(self, value: Any) -> Any:
+        match value:
+            case list():
+                return [self.decode(item) for item in value]
+            case {"tuple": items}:
+                return tuple(self.decode(item) for item in items)
+            case {"dict": pairs}:
+                return {key: self.decode(item) for key, item in pairs}
+            case {"tensor": number}:
+                return self.tensors[str(number)].clone()
+            case {"params": [number, first, first_fixed, wide, ends]}:
+                layout = self.layouts[number]
+                store = self.store(first, layout.wide_groups if wide else layout.groups)
+                fixed = self.store(first_fixed, layout.fixed_groups) if layout.fixed_groups else None
+                return Params.assemble(layout, store, fixed, ends and self.ends(ends, store))
+            case dict():
+                raise ValueError(f"unknown tag {list(value)}")
+        return value
+
+    def ends(self, value: Any, store: Store) -> Ends:
+        mass, *sides = self.decode(value)
+        return Ends(mass, *([tensor.to(store.flats[0].device) for tensor in side] for side in sides))
+
+    def store(self, first: int, groups: tuple[Group, ...]) -> Store:
+        if (first, groups) not in self.stores:
+            sources = [self.tensors[str(first + i)] for i in range(len(groups))]
+            if [(t.dtype, t.shape) for t in sources] != [(group.dtype, (group.size,)) for group in groups]:
+                raise ValueError("the tensors do not match their layout")
+            store = self.stores[first, groups] = Store(groups, self.allocator)
+            for flat, source in zip(store.flats, sources, strict=True):
+                flat.copy_(source)
+        return self.stores[first, groups]
+
+
+def to_tensors(frozen: Any) -> dict[str, Tensor]:
+    """A frozen value as the contents of a safetensors file."""
+    encoder = _Encoder()
+    value = encoder.encode(frozen)
+    document = json.dumps({"value": value, "layouts": [layout.to_json() for layout in encoder.layouts]})
+    return {**encoder.tensors, _DOCUMENT: torch.frombuffer(bytearray(document.encode()), dtype=torch.uint8)}
+
+
+def from_tensors(tensors: Mapping[str, Tensor], allocator: Allocator | None = None) -> Any:
+    document = json.loads(tensors[_DOCUMENT].numpy().tobytes())
+    layouts = [Layout.from_json(rows) for rows in document["layouts"]]
+    return _Decoder(tensors, layouts, allocator or allocator_for(torch.device("cpu"))).decode(document["value"])
+
+
+def encode_value(value: Any, where: str = "value") -> bytes:
+    """Any storable value as safetensors bytes."""
+    return safetensors.torch.save(to_tensors(freeze(value, where)))
+
+
+def decode_value(encoded: bytes, allocator: Allocator | None = None) -> Any:
+    return from_tensors(safetensors.torch.load(encoded), allocator)

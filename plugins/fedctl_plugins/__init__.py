@@ -1,0 +1,1 @@
+"""The built-in parts of fedctl other than workflows. They use only its public names."""
