@@ -1,0 +1,53 @@
+"""Which examples a client's turn visits, and how they become batches."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate, cycle, islice
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import Dataset, TensorDataset, default_collate
+
+from .trees import substitute
+
+Rows = NDArray[np.int64]
+
+
+def pass_sizes(examples: int, batch_size: int) -> list[int]:
+    """The batch sizes of one pass over the examples."""
+    full, rest = divmod(examples, batch_size)
+    return [batch_size] * full + [rest] * (rest > 0)
+
+
+def draw_batches(rows: Rows, batch_size: int, steps: int, shuffle_seed: int | None) -> list[Rows]:
+    """The rows of each step, from as many passes as it takes. Each pass has its own order."""
+    one_pass = pass_sizes(len(rows), batch_size)
+    passes = range(-(-steps // len(one_pass)))
+    generator = None if shuffle_seed is None else np.random.default_rng(shuffle_seed)
+    order = np.concatenate([rows if generator is None else generator.permutation(rows) for _ in passes])
+    ends = list(accumulate(islice(cycle(one_pass), steps)))
+    return [order[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+
+def plain_tensors(dataset: Dataset[Any]) -> tuple[Tensor, ...] | None:
+    """The tensors of a dataset that does nothing but index them. A subclass might transform its examples."""
+    return dataset.tensors if type(dataset) is TensorDataset else None
+
+
+def load_batches(dataset: Dataset[Any], batches: Sequence[Rows], device: torch.device) -> Iterator[Any]:
+    tensors = plain_tensors(dataset)
+    for rows in batches:
+        if tensors is None:
+            batch = _collate(dataset, rows.tolist())
+        else:
+            index = torch.tensor(rows) if not rows.flags.writeable else torch.from_numpy(rows)
+            batch = [tensor.index_select(0, index.to(tensor.device)) for tensor in tensors]
+        yield batch if device.type == "cpu" else substitute(batch, Tensor, lambda tensor: tensor.to(device))
+
+
+def _collate(dataset: Dataset[Any], rows: list[int]) -> Any:
+    fetch = getattr(dataset, "__getitems__", None)
+    batch = default_collate(fetch(rows) if fetch else [dataset[row] for row in rows])
+    return dict(batch) if isinstance(batch, Mapping) else batch

@@ -1,0 +1,80 @@
+"""Scores a model on a client's examples."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fedctl import Shard
+
+from .batches import load_batches, plain_tensors
+from .trees import leaves
+from .turn import Recipe
+
+# With no activations kept for a backward pass, a batch several times the training one takes no more memory.
+_MAX_GROWTH = 32
+_BATCH_BYTES = 1 << 20
+
+
+def score(module: nn.Module, data: Shard, recipe: Recipe, device: torch.device) -> dict[str, float]:
+    objective = recipe.objective
+    loss_sum, right, answers = 0.0, 0, 0
+    start, size = 0, recipe.batch_size
+    # With batches of one, examples may differ in shape.
+    may_grow = size > 1 or plain_tensors(data.dataset) is not None
+    module.eval()
+    # Not inference mode: a tensor that the model caches there could never be used in training.
+    with torch.no_grad(), _FastPooling(module, device):
+        while len(rows := data.indices[start : start + size]):
+            [batch] = load_batches(data.dataset, [rows], device)
+            outcome = objective(module, batch, device)
+            loss_sum += float(outcome.loss) * objective.weight(len(rows))
+            if counts := objective.accuracy(outcome):
+                right, answers = right + counts[0], answers + counts[1]
+            if start == 0 and may_grow and outcome.prediction is not None:
+                nbytes = sum(leaf.nbytes for leaf in leaves([batch, outcome.prediction]) if isinstance(leaf, Tensor))
+                size *= max(1, min(_MAX_GROWTH, _BATCH_BYTES // max(1, nbytes)))
+            start += len(rows)
+    return {"test_loss": loss_sum / len(data)} | ({"test_accuracy": right / answers} if answers else {})
+
+
+class _FastPooling(TorchFunctionMode):
+    """On a CPU, max pooling spends most of its time finding indices that only a backward pass would read."""
+
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        super().__init__()
+        self._wanted = device.type == "cpu" and any(isinstance(layer, nn.Conv2d) for layer in module.modules())
+
+    def __enter__(self) -> None:
+        if self._wanted:
+            super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        if self._wanted:
+            super().__exit__(*exception)
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.max_pool2d and len(args) == 2 and (pooled := _pool_tiles(*args, **kwargs)) is not None:
+            return pooled
+        return func(*args, **kwargs)
+
+
+def _pool_tiles(x: Tensor, size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, **flags: bool) -> Any:
+    """Max pooling over square tiles that do not overlap, or None if that is not what was asked for."""
+    if (
+        not isinstance(size, int)
+        or size < 2
+        or (stride or size, padding, dilation) != (size, 0, 1)
+        or any(flags.values())
+    ):
+        return None
+    for dim in (-2, -1):
+        tiles = x.unfold(dim, size, size).unbind(-1)
+        x = torch.maximum(tiles[0], tiles[1])
+        for tile in tiles[2:]:
+            torch.maximum(x, tile, out=x)
+    return x

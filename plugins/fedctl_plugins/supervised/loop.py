@@ -1,0 +1,80 @@
+"""The ordinary PyTorch training loop: the reference for the stacked step, and the way for all that it cannot do."""
+
+import inspect
+from collections.abc import Mapping
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedctl import Client, FLModel, Params
+
+from .batches import load_batches
+from .turn import Turn, local_tensors
+
+
+def client_module(params: Params, client: Client) -> nn.Module:
+    """The module with the received weights and the client's own local tensors."""
+    module = client.module
+    if local := local_tensors(params, client):
+        module.load_state_dict(local, strict=False)
+    return module
+
+
+def train_alone(turn: Turn) -> FLModel:
+    params, recipe, device = turn.model.params, turn.recipe, turn.client.device
+    module = client_module(params, turn.client).train()
+    parameters = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
+    optimizer = turn.build_optimizer(parameters.values())
+    anchors = {name: parameter.detach().clone() for name, parameter in parameters.items() if recipe.proximal_mu}
+    losses: list[Tensor] = []
+
+    def differentiate(batch: Any, step: int) -> Tensor:
+        _forget_gradients(parameters)
+        loss = recipe.objective(module, batch, device).loss
+        loss.backward()
+        if len(losses) == step:  # an optimiser that searches along a line calls this several times a step
+            losses.append(loss.detach())
+        _adjust_gradients(turn, parameters, anchors)
+        return loss
+
+    with torch.enable_grad():
+        for step, batch in enumerate(load_batches(turn.data.dataset, turn.batches, device)):
+            if _needs_closure(type(optimizer)):
+                optimizer.step(partial(differentiate, batch, step))  # type: ignore[arg-type]
+            else:
+                differentiate(batch, step)
+                optimizer.step()
+    _forget_gradients(parameters)
+
+    weights = (recipe.objective.weight(len(rows)) for rows in turn.batches)
+    loss_sum = sum(loss * weight for loss, weight in zip(torch.stack(losses).tolist(), weights, strict=True))
+    tensors, slots = module.state_dict(keep_vars=True), params.layout.slots
+    trained = params.like({name: tensor for name, tensor in tensors.items() if not slots[name].fixed})
+    return turn.finish(trained, tensors, loss_sum)
+
+
+def _forget_gradients(parameters: Mapping[str, Tensor]) -> None:
+    for parameter in parameters.values():
+        parameter.grad = None
+
+
+def _adjust_gradients(turn: Turn, parameters: Mapping[str, Tensor], anchors: Mapping[str, Tensor]) -> None:
+    recipe = turn.recipe
+    if not anchors and recipe.clip_grad_norm is None and turn.control is None:
+        return
+    gradients = {name: parameter.grad for name, parameter in parameters.items() if parameter.grad is not None}
+    for name in gradients.keys() & anchors.keys():
+        gradients[name].add_(parameters[name].detach() - anchors[name], alpha=recipe.proximal_mu)
+    if recipe.clip_grad_norm is not None:
+        nn.utils.clip_grad_norm_(parameters.values(), recipe.clip_grad_norm)
+    if turn.control is not None:
+        for name in gradients.keys() & turn.control.correction.keys():
+            gradients[name].add_(turn.control.correction[name])
+
+
+@cache
+def _needs_closure(optimizer: type[torch.optim.Optimizer]) -> bool:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty

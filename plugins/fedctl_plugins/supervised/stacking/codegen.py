@@ -1,0 +1,157 @@
+"""Writes a cohort's graph out as a plain Python function over fixed tensors."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from .graph import Call, Graph, Value
+from .streams import Stream
+
+aten = torch.ops.aten
+
+Step = Callable[[float, float], Tensor]
+"""`step(keep, scale)` sets each sink to `keep * sink + scale * gradient`, and returns the members' losses."""
+
+
+class Program(Protocol):
+    def __call__(self, inputs: Sequence[Tensor], sinks: Sequence[Tensor], streams: Sequence[Stream]) -> Step:
+        """Bind contiguous tensors. Sinks may be the weights themselves, which makes the step an SGD update."""
+
+
+class _Code(str):
+    """An argument that is already source code."""
+
+
+def generate(graph: Graph, weights: int) -> Program:
+    """`graph` returns the loss and then gradients. Its first `weights` inputs may be bound as sinks too."""
+    loss, *gradients = graph.outputs
+    sinks = [_sink(-1 - number, gradient) for number, gradient in enumerate(gradients)]
+    calls = _without_dead_code(graph, graph.calls, [loss, *gradients])
+    calls += _accumulation(replace(graph, calls=calls), sinks, gradients, weights)
+    return _Writer(graph, sinks).write(_without_dead_code(graph, calls, [loss, *sinks]), loss)
+
+
+def _sink(storage: int, like: Value) -> Value:
+    return replace(like, storage=storage, stride=like.contiguous_stride(), offset=0)
+
+
+def _without_dead_code(graph: Graph, calls: list[Call], needed: list[Value]) -> list[Call]:
+    live = {value.storage for value in graph.inputs + needed}
+    kept = []
+    for call in reversed(calls):
+        if call.member is not None or any(value.storage in live for value in call.creates + call.writes):
+            live.update(value.storage for value in call.reads)
+            kept.append(call)
+    return kept[::-1]
+
+
+def _accumulation(graph: Graph, sinks: list[Value], gradients: list[Value], weights: int) -> list[Call]:
+    """Calls that add the gradients to the sinks. One that is a matrix product is added without ever being stored."""
+    products = {c.creates[0].storage: c for c in graph.calls if c.op in (aten.mm.default, aten.bmm.default)}
+    uses = Counter(value.storage for value in gradients + [value for call in graph.calls for value in call.reads])
+    positions = {id(call): position for position, call in enumerate(graph.calls)}
+    last_writes = graph.last_writes() | {value.storage: len(graph.calls) for value in graph.inputs[:weights]}
+    scales = {"beta": _Code("keep"), "alpha": _Code("scale")}
+    fused, plain = [], []
+    for sink, gradient in zip(sinks, gradients, strict=True):
+        call = products.get(gradient.storage)
+        if call and uses[gradient.storage] == 1 and gradient.size == call.creates[0].size:
+            product, (a, b) = call.creates[0], call.args
+            flipped = product.transposed()
+            unchanged = all(last_writes.get(value.storage, -1) < positions[id(call)] for value in (a, b))
+            is_flipped = gradient.shape[-2:] == flipped.shape[-2:] and gradient.stride[-2:] == flipped.stride[-2:]
+            if unchanged and (gradient.is_contiguous() or (is_flipped and len(gradient.shape) == 3)):
+                if not gradient.is_contiguous():
+                    product, a, b = flipped, b.transposed(), a.transposed()
+                target = _sink(sink.storage, product)
+                op = Tensor.addmm_ if call.op is aten.mm.default else Tensor.baddbmm_
+                fused.append(Call(op, (target, a, b), scales, [], [target]))
+                continue
+        plain.append((sink, gradient))
+    if plain:
+        targets, sources = (list(column) for column in zip(*plain, strict=True))
+        fused.append(Call(accumulate, (targets, sources, *scales.values()), {}, [], targets))
+    return fused
+
+
+def accumulate(sinks: list[Tensor], gradients: list[Tensor], keep: float, scale: float) -> None:
+    if keep == 0:
+        torch._foreach_zero_(sinks)
+    elif keep != 1:
+        torch._foreach_mul_(sinks, keep)
+    torch._foreach_add_(sinks, gradients, alpha=scale)
+
+
+class _Writer:
+    """Any chain of views becomes one `as_strided`, made ahead of the step if it looks at a bound tensor."""
+
+    def __init__(self, graph: Graph, sinks: list[Value]) -> None:
+        self._globals: dict[str, Any] = {}
+        self._prologue: list[str] = []
+        self._body: list[str] = []
+        self._names: dict[Value, str] = {}
+        self._roots: dict[int, Value] = {}
+        for source, values in (("inputs", graph.inputs), ("sinks", sinks)):
+            for position, value in enumerate(values):
+                self._prologue.append(f"{self._name_root(value)} = {source}[{position}]")
+        for value, tensor in graph.constants.items():
+            self._prologue.append(f"{self._name_root(value)} = {self._global(tensor)}")
+        self._bound = set(self._roots)
+
+    def write(self, calls: list[Call], result: Value) -> Program:
+        last_uses = {value.storage: call for call in calls for value in call.reads + call.creates}
+        for call in calls:
+            arguments = [self._source(arg) for arg in call.args]
+            arguments += [f"{key}={self._source(arg)}" for key, arg in call.kwargs.items()]
+            if call.member is None:
+                expression = f"{self._global(getattr(call.op, 'op', call.op))}({', '.join(arguments)})"
+            else:
+                expression = f"streams[{call.member}].draw({self._global(call.op)}, {', '.join(arguments)})"
+            targets = [self._name_root(value) if value and value in call.creates else "_" for value in call.outputs]
+            returns_list = call.creates and str(call.op._schema.returns[0].type).startswith("List")
+            assignment = f"{', '.join(targets)}{',' if returns_list else ''} = " if call.creates else ""
+            self._body.append(assignment + expression)
+            touched = {value.storage for value in call.reads + call.creates} - self._bound - {result.storage}
+            self._release({storage for storage in touched if last_uses[storage] is call})
+        self._body.append(f"return {self._source(result)}")
+        lines = [*self._prologue, "def step(keep, scale):", *(f"    {line}" for line in self._body), "return step"]
+        source = "\n    ".join(["def bind(inputs, sinks, streams):", *lines])
+        exec(compile(source, "<stacked step>", "exec"), self._globals)
+        program: Program = self._globals["bind"]
+        return program
+
+    def _release(self, storages: set[int]) -> None:
+        # Memory freed early is reused while it is still in the cache.
+        if storages:
+            self._body.append("del " + ", ".join(n for value, n in self._names.items() if value.storage in storages))
+
+    def _name(self, value: Value) -> str:
+        return self._names.setdefault(value, f"t{len(self._names)}")
+
+    def _name_root(self, value: Value) -> str:
+        self._roots.setdefault(value.storage, value)
+        return self._name(value)
+
+    def _global(self, item: Any) -> str:
+        name = f"g{len(self._globals)}"
+        self._globals[name] = item
+        return name
+
+    def _source(self, arg: Any) -> str:
+        if isinstance(arg, _Code):
+            return arg
+        if isinstance(arg, list | tuple) and any(isinstance(item, Value) for item in arg):
+            return f"[{', '.join(self._source(item) for item in arg)}]"
+        if not isinstance(arg, Value):
+            return self._global(arg)
+        if arg not in self._names:
+            root = self._roots[arg.storage]
+            base, bound = self._names[root], arg.storage in self._bound
+            offset = f"{base}.storage_offset() + {arg.offset - root.offset}" if bound else arg.offset
+            line = f"{self._name(arg)} = {base}.as_strided({arg.shape}, {arg.stride}, {offset})"
+            (self._prologue if bound else self._body).append(line)
+        return self._names[arg]

@@ -1,0 +1,138 @@
+"""Runs the turns of a cohort through the stacked step."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedctl import Client, FLModel, Params
+
+from ..batches import load_batches
+from ..turn import Recipe, Turn, local_tensors
+from .codegen import Step
+from .compiler import Compiler
+from .cost import ShortBatches, check_size, stack_width, step_bytes
+from .feed import Move, feed, runs_user_code
+from .graph import UnstackableError
+from .streams import Stream
+from .updates import Update, is_stackable, update_key
+from .workspace import Workspace
+
+_TRIAL_EXAMPLES = 64
+_MOST_UNRECORDED_STEPS = 0.5
+
+
+class Stacker:
+    """Building one proves that the job can be stacked and, unless a `cohort_size` is given, that it pays."""
+
+    def __init__(
+        self, params: Params, client: Client, recipe: Recipe, shard_sizes: NDArray[np.int64], cohort_size: int | None
+    ) -> None:
+        data, device = client.data, client.device
+        if data is None or len(data) == 0:
+            raise UnstackableError("there are no examples to try the stacked step on")
+        if not is_stackable(recipe):
+            raise UnstackableError(f"the optimizer {recipe.optimizer} has no stacked form")
+        self._layout, self._objective = params.layout, recipe.objective
+        self._short = ShortBatches(shard_sizes, recipe.batch_size)
+        batch_size = min(recipe.batch_size, int(np.max(shard_sizes, initial=len(data))))
+        if cohort_size is None:
+            if self._short.unrecorded_share > _MOST_UNRECORDED_STEPS:
+                raise UnstackableError("most batches are short, and their sizes vary")
+            check_size(sum(tensor.nbytes for tensor in params.flats + params.fixed_flats), device)
+        [examples] = load_batches(data.dataset, [data.indices[:_TRIAL_EXAMPLES]], device)
+        self._compiler = Compiler(client.module, recipe.objective, examples, device)
+        nbytes = step_bytes(self._compiler.graph(batch_size))
+        if cohort_size is None:
+            check_size(nbytes, device)
+        width = stack_width(nbytes, device)
+        # A width of 1 still gains from the recorded step, but a cohort of 1 means the ordinary loop.
+        self.cohort_size = cohort_size or max(2, width)
+        self._width = min(width, self.cohort_size)
+        self._compiler.program(min(2, self._width), batch_size)
+        self._space = Workspace(self._compiler, self._layout, self._width)
+        self._streams = [Stream(device) for _ in range(self._width)]
+        self._steps: dict[tuple[str, int, int, int, bool], tuple[Step, list[Tensor], Tensor]] = {}
+
+    def groups(self, turns: Sequence[Turn]) -> Iterator[list[Turn]]:
+        """The turns that go through the workspace together: the longest first, so those still training are adjacent."""
+        turns = sorted(turns, key=lambda turn: (update_key(turn), -len(turn.batches), -len(turn.data)))
+        count = -(-len(turns) // self._width)
+        for number in range(count):
+            yield turns[len(turns) * number // count : len(turns) * (number + 1) // count]
+
+    def train(self, turns: Sequence[Turn]) -> list[FLModel]:
+        """If this raises, no client's state has changed."""
+        space = self._space
+        self._check(turns)
+        space.load_frozen(turns[0].model.params)
+        updates: list[Update] = []
+        for row, turn in enumerate(turns):
+            space.load(row, turn.model.params, local_tensors(turn.model.params, turn.client))
+        for _, alike in groupby(turns, update_key):
+            members = list(alike)
+            updates += [Update(space, members, len(updates), self._compiler.trained)] * len(members)
+
+        moves = list(self._moves(turns, updates))
+        if (largest := max(move.batch_size for move in moves)) > space.batch_capacity:
+            space.reserve(largest)
+            self._steps.clear()
+        steps = [self._step(move, turns[move.start].recipe, updates[move.start].sink) for move in moves]
+        if self._compiler.draws_random_numbers or runs_user_code(turns):
+            for turn, stream in zip(turns, self._streams, strict=False):
+                turn.client.reseed()
+                stream.capture()
+
+        space.losses.zero_()
+        fed = feed(turns, moves, [place for _, place, _ in steps], self._compiler.examples, self._streams)
+        with torch.inference_mode():
+            for (number, start, stop, batch_size), (step, _, loss_sums) in zip(fed, steps, strict=True):
+                losses = updates[start].apply(step, start, stop, number)
+                loss_sums.add_(losses, alpha=self._objective.weight(batch_size))
+        ends = zip(turns, space.losses.tolist(), strict=False)
+        return [turn.finish(*space.unload(row, turn.model.params), loss) for row, (turn, loss) in enumerate(ends)]
+
+    def _check(self, turns: Sequence[Turn]) -> None:
+        first = turns[0].model.params
+        for turn in turns:
+            params = turn.model.params
+            if turn.recipe.objective is not self._objective:
+                raise UnstackableError("a task overrides the loss")
+            if params.layout is not self._layout:
+                raise UnstackableError("a task's params are not laid out as the job's model is")
+            is_other_base = self._compiler.frozen and params.fixed_version != first.fixed_version
+            if is_other_base and not all(map(torch.equal, params.fixed_flats, first.fixed_flats)):
+                raise UnstackableError("the members' frozen parameters differ")
+
+    def _moves(self, turns: Sequence[Turn], updates: Sequence[Update]) -> Iterator[Move]:
+        """All take their first step, then their second, and so on. Neighbours share a move whenever they can."""
+        sizes = [[len(rows) for rows in turn.batches] for turn in turns]
+        for number in range(max(map(len, sizes))):
+            start = 0
+            kinds = [(own[number] if number < len(own) else 0, u) for own, u in zip(sizes, updates, strict=True)]
+            for (size, _), run in groupby(kinds):
+                stop = start + len(list(run))
+                if size and (size == turns[start].recipe.batch_size or size in self._short.stacked):
+                    yield Move(number, start, stop, size)
+                elif size:
+                    yield from (Move(number, row, row + 1, size) for row in range(start, stop))
+                start = stop
+
+    def _step(self, move: Move, recipe: Recipe, sink: str) -> tuple[Step, list[Tensor], Tensor]:
+        """A move's step, where its examples go, and where its losses are summed."""
+        _, start, stop, size = move
+        is_recorded = size == recipe.batch_size or size in self._short.recorded
+        key = sink, start, stop, size, is_recorded
+        if key not in self._steps:
+            space, compiler, members = self._space, self._compiler, stop - start
+            program = compiler.program(members, size) if is_recorded else compiler.unrecorded
+            place = space.batch(members, size)
+            inputs = [tensor[start:stop] for tensor in space.state.values()]
+            inputs += [tensor.detach() for tensor in compiler.frozen.values()]
+            inputs += [tensor.unflatten(0, (members, size)) for tensor in place]
+            step = program(inputs, space.rows(sink, start, stop), self._streams[start:stop])
+            self._steps[key] = step, place, space.losses[start:stop]
+        return self._steps[key]

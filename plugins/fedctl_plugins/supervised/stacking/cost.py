@@ -1,0 +1,60 @@
+"""Decides what is worth stacking, from the job's sizes alone, so that every run of a job decides alike."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .graph import Graph, UnstackableError
+
+_MIB = 1 << 20
+# Stacking saves the cost of calls. On a CPU that stops paying once a step's tensors leave the last-level cache.
+_CPU_WIDTH, _CPU_BYTES = 10, 12 * _MIB
+_ACCELERATOR_WIDTH, _ACCELERATOR_BYTES = 128, 2048 * _MIB
+# A model this many times too large to stack gains too little from the recorded step to pay for coarser tasks.
+_TOO_LARGE = 2
+_COMMON_SHARE = 0.25
+_MOST_RECORDED_SIZES = 16
+
+
+def step_bytes(graph: Graph) -> int:
+    """The memory that one client's step creates: activations and gradients."""
+    return sum(value.size * value.dtype.itemsize for call in graph.calls for value in call.creates)
+
+
+def stack_width(nbytes: int, device: torch.device) -> int:
+    """How many clients to train in one step."""
+    widest, budget = _limits(device)
+    return max(1, min(widest, budget // max(1, nbytes)))
+
+
+def check_size(nbytes: int, device: torch.device) -> None:
+    if nbytes > _TOO_LARGE * _limits(device)[1]:
+        raise UnstackableError(f"a step works on {nbytes / _MIB:.0f} MiB or more, so stacking would not be faster")
+
+
+def _limits(device: torch.device) -> tuple[int, int]:
+    return (_CPU_WIDTH, _CPU_BYTES) if device.type == "cpu" else (_ACCELERATOR_WIDTH, _ACCELERATOR_BYTES)
+
+
+class ShortBatches:
+    """What to do with batches shorter than `batch_size`, given that each new shape takes a recording.
+
+    A size that many clients end on is stacked. A rarer one runs for one client at a time: recorded if the job has few
+    such sizes, and otherwise through ordinary autograd.
+    """
+
+    def __init__(self, shard_sizes: NDArray[np.int64] | Sequence[int], batch_size: int) -> None:
+        sizes, clients = np.unique(shard_sizes, return_counts=True)
+        ends: Counter[int] = Counter()
+        steps = 0
+        for size, count in zip(sizes.tolist(), clients.tolist(), strict=True):
+            if size > 0:
+                ends[size % batch_size] += count
+                steps += count * -(-size // batch_size)
+        self.stacked = {size for size, count in ends.items() if count >= _COMMON_SHARE * ends.total()}
+        self.recorded = set(ends) if len(ends) <= _MOST_RECORDED_SIZES else self.stacked
+        unrecorded = sum(count for size, count in ends.items() if size and size not in self.recorded)
+        self.unrecorded_share = unrecorded / max(1, steps)

@@ -1,0 +1,199 @@
+"""Stacked forms of the operations that `torch.vmap` runs slowly or not at all.
+
+A rule takes the number of members, then the operation's own arguments. Every tensor, in and out, has the members as its
+first dimension.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..trees import substitute
+
+aten = torch.ops.aten
+_NONE, _MEAN = 0, 1  # how a loss is reduced
+RULES: dict[Any, Callable[..., Any]] = {}
+
+
+def _rule(op: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return partial(RULES.setdefault, op)
+
+
+def _as_channels(x: Tensor) -> Tensor:
+    """(members, batch, channels, ...) to (batch, members * channels, ...), channels last: CPU kernels want it so."""
+    if x.dim() != 5:
+        return x.transpose(0, 1).flatten(1, 2).contiguous()
+    members, batch, channels, height, width = x.shape
+    packed = x.permute(1, 3, 4, 0, 2).contiguous()
+    depth = members * channels
+    # Explicit strides, because with one channel only they tell the two memory formats apart.
+    return packed.as_strided((batch, depth, height, width), (height * width * depth, 1, width * depth, depth))
+
+
+def _from_channels(members: int, x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.unflatten(1, (members, -1)).transpose(0, 1)
+
+
+def _join(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.flatten(0, 1).contiguous()
+
+
+def _part(members: int, x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.unflatten(0, (members, x.shape[0] // members))
+
+
+def _part_gradients(members: int, gradients: tuple[Tensor | None, ...], mask: list[bool]) -> tuple[Tensor | None, ...]:
+    x, weight, bias = (gradient if wanted else None for gradient, wanted in zip(gradients, mask, strict=True))
+    return _from_channels(members, x), _part(members, weight), _part(members, bias)
+
+
+@_rule(aten.convolution.default)
+def _convolution(members: int, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
+    *geometry, groups = options
+    out = aten.convolution(_as_channels(x), _join(weight), _join(bias), *geometry, groups * members)
+    return _from_channels(members, out)
+
+
+@_rule(aten.convolution_backward.default)
+def _convolution_backward(members: int, grad: Tensor, x: Tensor, weight: Tensor, bias_shape: Any, *options: Any) -> Any:
+    *geometry, groups, mask = options
+    bias_shape = bias_shape and [bias_shape[0] * members]
+    gradients = aten.convolution_backward(
+        _as_channels(grad), _as_channels(x), _join(weight), bias_shape, *geometry, groups * members, mask
+    )
+    return _part_gradients(members, gradients, mask)
+
+
+def _per_channel(op: Any, members: int, *args: Any) -> Any:
+    result = op(*substitute(args, Tensor, _as_channels))
+    return substitute(result, Tensor, partial(_from_channels, members))
+
+
+for _op in (
+    aten.max_pool2d_with_indices.default,
+    aten.max_pool2d_with_indices_backward.default,
+    aten.avg_pool2d.default,
+    aten.avg_pool2d_backward.default,
+    aten._adaptive_avg_pool2d.default,
+    aten._adaptive_avg_pool2d_backward.default,
+):
+    RULES[_op] = partial(_per_channel, _op)
+
+
+@_rule(aten.native_batch_norm.default)
+def _batch_norm(
+    members: int, x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, training: bool, *rest: Any
+) -> Any:
+    # Training updates the running statistics in place, so they must not be copies.
+    running = substitute((mean, var), Tensor, (lambda stat: stat.view(-1)) if training else _join)
+    out, *saved = aten.native_batch_norm(_as_channels(x), _join(weight), _join(bias), *running, training, *rest)
+    return _from_channels(members, out), *(_part(members, stat) for stat in saved)
+
+
+@_rule(aten.native_batch_norm_backward.default)
+def _batch_norm_backward(members: int, grad: Tensor, x: Tensor, *rest: Any) -> Any:
+    gradients = aten.native_batch_norm_backward(_as_channels(grad), _as_channels(x), *substitute(rest, Tensor, _join))
+    return _part_gradients(members, gradients, rest[-1])
+
+
+@_rule(aten.native_group_norm.default)
+def _group_norm(members: int, x: Tensor, weight: Any, bias: Any, *options: Any) -> Any:
+    batch, channels, area, groups, eps = options
+    results = aten.native_group_norm(
+        _as_channels(x), _join(weight), _join(bias), batch, channels * members, area, groups * members, eps
+    )
+    return substitute(results, Tensor, partial(_from_channels, members))
+
+
+@_rule(aten.native_group_norm_backward.default)
+def _group_norm_backward(members: int, grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, *options: Any) -> Any:
+    weight, batch, channels, area, groups, mask = options
+    tensors = [_as_channels(tensor) for tensor in (grad, x, mean, rstd)]
+    # The channels-last kernel crashes unless it is asked for the input's gradient.
+    gradients = aten.native_group_norm_backward(
+        *tensors, _join(weight), batch, channels * members, area, groups * members, [True, *mask[1:]]
+    )
+    return _part_gradients(members, gradients, mask)
+
+
+@_rule(aten.native_layer_norm_backward.default)
+def _layer_norm_backward(members: int, grad: Tensor, x: Tensor, shape: list[int], *options: Any) -> Any:
+    mean, rstd, weight, _, mask = options
+    rows = (members, -1, *shape)
+    scaled = grad if weight is None else (grad.reshape(rows) * weight.unsqueeze(1)).reshape(grad.shape)
+    mean, rstd = mean.contiguous(), rstd.contiguous()
+    grad_x = aten.native_layer_norm_backward(scaled, x, shape, mean, rstd, None, None, [True, False, False])[0]
+    grad_weight = (x - mean).mul_(rstd).mul_(grad).reshape(rows).sum(1) if mask[1] else None
+    return grad_x, grad_weight, grad.reshape(rows).sum(1) if mask[2] else None
+
+
+def _attention(op: Any, members: int, *args: Any, attn_mask: Tensor | None = None, **options: Any) -> Any:
+    if attn_mask is not None:
+        mask = attn_mask if attn_mask.dim() == 5 else attn_mask[:, None, None]
+        attn_mask = mask.expand(-1, args[0].shape[1], -1, -1, -1).flatten(0, 1)
+
+    def as_batch(x: Tensor) -> Tensor:
+        rows = x.flatten(0, 1)
+        return rows if rows.stride(-1) == 1 else rows.contiguous()
+
+    result = op(*substitute(args, Tensor, as_batch), attn_mask=attn_mask, **options)
+    return substitute(result, Tensor, partial(_part, members))
+
+
+for _op in (
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
+):
+    RULES[_op] = partial(_attention, _op)
+
+
+@_rule(aten.addmm.default)
+def _addmm(members: int, bias: Tensor, x: Tensor, weight: Tensor, **scales: Any) -> Tensor:
+    bias = bias.reshape(members, *[1] * (3 - bias.dim()), *bias.shape[1:])
+    if weight.stride(0) != 0:
+        return torch.baddbmm(bias, x, weight, **scales)
+    # A frozen weight is the same for all, so one large product does.
+    return torch.add(bias * scales.get("beta", 1), x @ weight[0], alpha=scales.get("alpha", 1))
+
+
+def _example_weights(scores: Tensor, target: Tensor, class_weights: Tensor | None, ignore_index: int) -> Tensor:
+    counted = target != ignore_index
+    return counted.to(scores.dtype) if class_weights is None else class_weights.gather(1, target * counted) * counted
+
+
+@_rule(aten.nll_loss_forward.default)
+def _nll_loss(members: int, scores: Tensor, target: Tensor, class_weights: Any, reduction: int, ignore: int) -> Any:
+    losses = aten.nll_loss_forward(_join(scores), _join(target), None, _NONE, ignore)[0].view(members, -1)
+    weights = _example_weights(scores, target, class_weights, ignore)
+    total = weights.sum(1)
+    if class_weights is not None:
+        losses = losses * weights
+    if reduction != _NONE:
+        losses = losses.sum(1) / total if reduction == _MEAN else losses.sum(1)
+    return losses, total
+
+
+@_rule(aten.nll_loss_backward.default)
+def _nll_loss_backward(members: int, grad: Tensor, scores: Tensor, target: Tensor, *options: Any) -> Any:
+    class_weights, reduction, ignore, total = options
+    grad = (grad / total if reduction == _MEAN else grad).reshape(members, -1).expand_as(target)
+    if class_weights is not None:
+        grad = grad * _example_weights(scores, target, class_weights, ignore)
+    return _part(
+        members, aten.nll_loss_backward(_join(grad), _join(scores), _join(target), None, _NONE, ignore, total[0])
+    )
+
+
+def _elementwise_loss_backward(op: Any, members: int, grad: Tensor, x: Tensor, target: Tensor, *options: Any) -> Any:
+    reduction, *rest = options
+    if reduction != _NONE:
+        grad = grad / (x.numel() // members) if reduction == _MEAN else grad
+        grad = grad.reshape(members, *[1] * (x.dim() - 1)).expand_as(x)
+    return op(grad, x, target, _NONE, *rest)
+
+
+for _op in (aten.mse_loss_backward.default, aten.smooth_l1_loss_backward.default, aten.huber_loss_backward.default):
+    RULES[_op] = partial(_elementwise_loss_backward, _op)

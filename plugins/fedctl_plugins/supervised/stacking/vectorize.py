@@ -1,0 +1,145 @@
+"""Turns one client's graph into the graph of a whole cohort, by replaying it on stacked tensors."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..trees import leaves, substitute
+from .graph import Call, Graph, UnstackableError, Value
+from .recording import Recorder, is_random
+from .rules import RULES
+
+aten = torch.ops.aten
+
+_RESHAPES = {aten.view.default, aten._unsafe_view.default}
+_ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+_VIEWS_FOR_VMAP = {aten.unsafe_split.Tensor: aten.split.Tensor, aten.alias.default: aten.detach.default}
+_CHANNELS_LAST = ("convolution", "batch_norm", "group_norm")  # rules that pay even for one member
+_TAKE_ANY_LAYOUT = {aten.mm, aten.addmm, aten.bmm, aten.sum, aten.mean, aten.copy_}
+
+
+def vectorize(graph: Graph, inputs: Sequence[Tensor], members: int) -> Graph:
+    """An input has the members as an added first dimension, or else is shared by them. Outputs are all stacked."""
+    with torch.no_grad(), warnings.catch_warnings(), Recorder(inputs) as recorder:
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        outputs = _Replay(graph, inputs, members, recorder).run()
+    return recorder.graph(outputs)
+
+
+class _Replay:
+    def __init__(self, graph: Graph, inputs: Sequence[Tensor], members: int, recorder: Recorder) -> None:
+        self._graph, self._members, self._recorder = graph, members, recorder
+        self._tensors = {**graph.constants, **dict(zip(graph.inputs, inputs, strict=True))}
+        self._last_writes = graph.last_writes()
+
+    def run(self) -> list[Tensor]:
+        for position, call in enumerate(self._graph.calls):
+            if not call.writes and all(value is None or value in self._tensors for value in call.outputs):
+                continue
+            results = list(leaves(self._apply(call)))
+            if call.is_view and self._last_writes.get(call.reads[0].storage, -1) > position:
+                source = self._tensors[call.reads[0]].untyped_storage().data_ptr()
+                if any(result.untyped_storage().data_ptr() != source for result in results):
+                    raise UnstackableError("the model changes a reshaped tensor in place")
+            for value, result in zip(call.outputs, results, strict=False):
+                if value is not None and value not in self._tensors:
+                    self._tensors[value] = result
+                    if value in call.creates and value.storage in self._last_writes and not self._is_stacked(value):
+                        self._tensors[value] = self._allocate(value).copy_(result)
+        return [self._stacked(value) for value in self._graph.outputs]
+
+    def _apply(self, call: Call) -> Any:
+        op, first = call.op, call.outputs[0] if call.outputs else None
+        stacked = any(self._is_stacked(value) for value in call.reads)
+        if first and op.overloadpacket in _ALLOCATIONS:
+            return self._allocate(first)
+        if first and op in _RESHAPES:
+            members = [self._members] if stacked else []
+            return self._tensors[call.args[0]].reshape((*members, *first.shape))
+        if op is aten.as_strided.default:
+            return self._as_strided(call)
+        if stacked and self._has_rule(call):
+            args, kwargs = substitute((call.args, call.kwargs), Value, self._stacked)
+            return RULES[op](self._members, *args, **kwargs)
+        if is_random(op) or (stacked and self._members == 1):
+            return self._member_by_member(call)
+        if not stacked:
+            args, kwargs = substitute((call.args, call.kwargs), Value, self._tensors.__getitem__)
+            return op(*args, **kwargs)
+        try:
+            return self._vmap(call)
+        except (RuntimeError, ValueError):
+            return self._member_by_member(call)
+
+    def _has_rule(self, call: Call) -> bool:
+        if "pool2d" in call.op.__name__:
+            return call.op in RULES and len(call.reads[0].shape) == 4
+        if call.op in (aten.nll_loss_forward.default, aten.nll_loss_backward.default):
+            return self._members > 1 and any(len(value.shape) == 2 for value in call.reads)
+        return call.op in RULES and (self._members > 1 or any(word in call.op.__name__ for word in _CHANNELS_LAST))
+
+    def _vmap(self, call: Call) -> list[Tensor | None]:
+        values = list(dict.fromkeys(call.reads))
+
+        def one_member(*tensors: Tensor) -> list[Tensor]:
+            lookup = dict(zip(values, tensors, strict=True))
+            args, kwargs = substitute((call.args, call.kwargs), Value, lookup.__getitem__)
+            results = leaves(_VIEWS_FOR_VMAP.get(call.op, call.op)(*args, **kwargs))
+            return [result for result, value in zip(results, call.outputs, strict=False) if value]
+
+        dims = tuple(0 if self._is_stacked(value) else None for value in values)
+        results = iter(torch.vmap(one_member, dims)(*(self._tensors[value] for value in values)))
+        return [value and next(results) for value in call.outputs]
+
+    def _member_by_member(self, call: Call) -> list[Tensor | None]:
+        rows = [self._one_member(call, member) for member in range(self._members)]
+        self._recorder.member = None
+        results: list[Tensor | None] = []
+        for value, column in zip(call.outputs, zip(*rows, strict=True), strict=False):
+            if value is None or value in self._tensors:
+                results.append(None)
+            else:
+                results.append(column[0].unsqueeze(0) if self._members == 1 else torch.stack(column))
+        return results
+
+    def _one_member(self, call: Call, member: int) -> list[Any]:
+        # Random numbers are drawn in memory order, and some kernels count on the layout that PyTorch arranged for them.
+        any_layout = call.is_view or torch.Tag.pointwise in call.op.tags or call.op.overloadpacket in _TAKE_ANY_LAYOUT
+        own = {value: self._stacked(value)[member] for value in call.reads}
+        arranged = own if any_layout and not is_random(call.op) else {v: _as_recorded(v, t) for v, t in own.items()}
+        args, kwargs = substitute((call.args, call.kwargs), Value, arranged.__getitem__)
+        self._recorder.member = member
+        results = list(leaves(call.op(*args, **kwargs)))
+        for value in call.writes:
+            if arranged[value] is not own[value]:
+                own[value].copy_(arranged[value])
+        return results
+
+    def _as_strided(self, call: Call) -> Tensor:
+        source, [view] = call.args[0], call.outputs
+        tensor = self._stacked(source)
+        if view is None or not source.has_strides(tensor.stride()[1:]):
+            raise UnstackableError("the model depends on how a tensor is laid out in memory")
+        offset = tensor.storage_offset() + view.offset - source.offset
+        return tensor.as_strided((self._members, *view.shape), (tensor.stride(0), *view.stride), offset)
+
+    def _allocate(self, value: Value) -> Tensor:
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(value.shape, value.stride, strict=True))
+        shape, stride = (self._members, *value.shape), (max(extent, 1), *value.stride)
+        return torch.empty_strided(shape, stride, dtype=value.dtype, device=value.device)
+
+    def _is_stacked(self, value: Value) -> bool:
+        return self._tensors[value].dim() > len(value.shape)
+
+    def _stacked(self, value: Value) -> Tensor:
+        tensor = self._tensors[value]
+        return tensor if self._is_stacked(value) else tensor.expand(self._members, *value.shape)
+
+
+def _as_recorded(value: Value, tensor: Tensor) -> Tensor:
+    if value.has_strides(tensor.stride()) or 0 in value.stride:
+        return tensor
+    return tensor.new_empty_strided(value.shape, value.stride).copy_(tensor)

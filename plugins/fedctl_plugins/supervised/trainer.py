@@ -1,0 +1,188 @@
+"""The `supervised` trainer: its options, and the choice between the stacked step and the ordinary loop."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field
+
+from fedctl import Client, Component, FLModel, Kind
+
+from .evaluation import score
+from .loop import client_module, train_alone
+from .objective import Objective
+from .stacking.cohort import Stacker
+from .stacking.compiler import reason
+from .turn import Recipe, Turn
+
+Count = Annotated[int, Field(gt=0)]
+_REMEMBERED_OVERRIDES = 256
+
+
+class Supervised:
+    """Trains any module on a client's labelled examples, several clients at once where that is faster.
+
+    Args:
+        epochs: Passes over the client's data in a turn. One, unless `steps` is given.
+        steps: Optimiser steps in a turn, in place of `epochs`.
+        batch_size: Examples in a step. The last batch of a pass may be shorter.
+        shuffle: Visit the examples in a new order in each pass.
+        optimizer: Any torch optimiser. It starts afresh in each turn.
+        loss: Any loss. By default the model's own, or cross-entropy for integer targets and squared error for others.
+        schedule: How the learning rate changes over the rounds.
+        clip_grad_norm: The largest Euclidean norm of a step's gradient.
+        proximal_mu: FedProx: adds `mu / 2` times the squared distance from the received weights to the loss.
+        local_keys: Patterns, such as `*.bn*`, for the tensors that each client keeps to itself.
+        autocast: Compute in bfloat16 where PyTorch considers it safe.
+        cohort: The most clients to train as one stacked model. 1 is the ordinary PyTorch loop.
+    """
+
+    reads_overrides = True
+    evaluation_chunk = 2500
+
+    def __init__(
+        self,
+        epochs: Count | None = None,
+        steps: Count | None = None,
+        batch_size: Count = 32,
+        shuffle: bool = True,
+        optimizer: Annotated[Component, Kind("optimizer")] = Component(torch.optim.SGD, lr=0.05),
+        loss: Annotated[Component, Kind("loss")] | None = None,
+        schedule: Annotated[Component, Kind("schedule")] | None = None,
+        clip_grad_norm: Annotated[float, Field(gt=0)] | None = None,
+        proximal_mu: Annotated[float, Field(ge=0)] = 0.0,
+        local_keys: tuple[str, ...] = (),
+        autocast: bool = False,
+        cohort: Literal["auto"] | Count = "auto",
+    ) -> None:
+        if epochs is not None and steps is not None:
+            raise ValueError("give either `epochs` or `steps`, not both")
+        if optimizer.target is torch.optim.LBFGS and proximal_mu:
+            raise ValueError("`proximal_mu` changes only the gradient, so it cannot be used with lbfgs")
+        self.local_keys = local_keys
+        self.cohort_size = 1
+        self._cohort = cohort
+        self._turn_options: dict[str, Any] = {
+            "epochs": epochs,
+            "steps": steps,
+            "batch_size": batch_size,
+            "shuffle": shuffle,
+            "optimizer": optimizer,
+            "loss": loss,
+            "schedule": schedule,
+            "clip_grad_norm": clip_grad_norm,
+            "proximal_mu": proximal_mu,
+            "autocast": autocast,
+        }
+        objective = Objective(loss and _callable(loss), autocast)
+        rates = schedule and _callable(schedule)
+        self._recipe = Recipe(
+            epochs or 1, steps, batch_size, shuffle, optimizer, objective, rates, clip_grad_norm, proximal_mu
+        )
+        self._overridden: dict[str, Recipe] = {}
+        self._stacker: Stacker | None = None
+        self._reported: set[str] = set()
+
+    def prepare(self, model: FLModel, client: Client, shard_sizes: NDArray[np.int64]) -> dict[str, Any]:
+        """Decide whether clients are stacked, and how many. Returns the resolved options."""
+        if self._cohort != 1:
+            wanted = None if self._cohort == "auto" else self._cohort
+            try:
+                self._stacker = Stacker(model.params, client, self._recipe, shard_sizes, wanted)
+            except Exception as error:
+                self._report(client, error)
+            else:
+                self.cohort_size = self._stacker.cohort_size
+                client.log(f"training up to {self.cohort_size} clients at once with the stacked step")
+        if self._stacker is None:
+            # The first optimiser is slow to import. Here that is paid once, and not in every worker.
+            self._recipe.optimizer.build([torch.zeros(1, 1, requires_grad=True)])
+        return {"cohort": self.cohort_size}
+
+    def train(self, model: FLModel, client: Client) -> FLModel:
+        turn = self._turn(model, client)
+        return train_alone(turn) if isinstance(turn, Turn) else turn
+
+    def train_cohort(self, models: Sequence[FLModel], clients: Sequence[Client]) -> list[FLModel | Exception]:
+        """Each client's result, or the exception that `train` would have raised for it."""
+        results: dict[Client, FLModel | Exception] = {}
+        turns = []
+        for model, client in zip(models, clients, strict=True):
+            try:
+                turn = self._turn(model, client)
+            except Exception as error:
+                results[client] = error
+                continue
+            if isinstance(turn, Turn):
+                turns.append(turn)
+            else:
+                results[client] = turn
+        if self._stacker is not None:
+            for group in self._stacker.groups(turns):
+                try:
+                    results.update(zip((turn.client for turn in group), self._stacker.train(group), strict=True))
+                except Exception as error:  # if a client is at fault, the ordinary loop finds out which
+                    self._report(group[0].client, error)
+        for turn in turns:
+            if turn.client not in results:
+                try:
+                    turn.client.reseed()
+                    results[turn.client] = train_alone(turn)
+                except Exception as error:
+                    results[turn.client] = error
+        return [results[client] for client in clients]
+
+    def evaluate(self, model: FLModel, client: Client) -> FLModel:
+        data = client.data if client.test_data is None else client.test_data
+        if data is None or len(data) == 0:
+            return FLModel(num_samples=0)
+        metrics = score(client_module(model.params, client), data, self._recipe_for(model), client.device)
+        return FLModel(metrics=metrics, num_samples=len(data))
+
+    def _turn(self, model: FLModel, client: Client) -> Turn | FLModel:
+        """The turn to take, or the result if there is nothing to train on."""
+        recipe = self._recipe_for(model)
+        if client.data is not None and len(client.data) > 0:
+            return Turn(model, client, client.data, recipe)
+        extras = {"control_delta": model.params.zeros_like()} if "control" in model.extras else {}
+        return FLModel(params=model.params, num_samples=0, extras=extras)
+
+    def _recipe_for(self, model: FLModel) -> Recipe:
+        if not (changes := model.meta.get("trainer")):
+            return self._recipe
+        key = repr(changes)
+        if key not in self._overridden:
+            if len(self._overridden) >= _REMEMBERED_OVERRIDES:
+                self._overridden.clear()
+            try:
+                self._overridden[key] = self._override(changes)
+            except ValueError as error:
+                raise ValueError(f"the task's meta['trainer'] is {changes!r}: {error}") from error
+        return self._overridden[key]
+
+    def _override(self, changes: Any) -> Recipe:
+        if not isinstance(changes, Mapping):
+            raise ValueError("it must map option names to numbers")
+        if "cohort" in changes:
+            raise ValueError("`cohort` cannot change from task to task")
+        options = dict(self._turn_options)
+        if "epochs" in changes or "steps" in changes:
+            options.update(epochs=None, steps=None)
+        changed = Component(Supervised, **options).override(changes)
+        recipe: Recipe = changed.build()._recipe
+        same_objective = all(changed.options[name] is options[name] for name in ("loss", "autocast"))
+        return replace(recipe, objective=self._recipe.objective) if same_objective else recipe
+
+    def _report(self, client: Client, error: Exception) -> None:
+        if (why := reason(error)) not in self._reported:
+            self._reported.add(why)
+            client.log(f"using the ordinary loop: {why}", "info" if self._cohort == "auto" else "warning")
+
+
+def _callable(component: Component) -> Any:
+    """A class is built from its options. A function, such as `F.l1_loss`, is given them at each call."""
+    return component.build() if inspect.isclass(component.target) else component.build

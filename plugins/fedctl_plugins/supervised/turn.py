@@ -1,0 +1,93 @@
+"""One client's turn, apart from the arithmetic: what the ordinary loop and the stacked step have in common."""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedctl import Client, Component, FLModel, Params, Role, Shard
+
+from .batches import draw_batches
+from .objective import Objective
+from .scaffold import Control
+from .schedules import Schedule
+
+_LOCAL_STATE = "local_tensors"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The trainer's options, as they apply to a turn."""
+
+    epochs: int
+    steps: int | None
+    batch_size: int
+    shuffle: bool
+    optimizer: Component
+    objective: Objective
+    schedule: Schedule | None
+    clip_grad_norm: float | None
+    proximal_mu: float
+
+    @cached_property
+    def optimizer_options(self) -> dict[str, Any]:
+        """The given options over the optimiser's defaults."""
+        parameters = inspect.signature(self.optimizer.target).parameters.values()
+        return {p.name: p.default for p in parameters if p.default is not p.empty} | self.optimizer.options
+
+    @cached_property
+    def update_rule(self) -> str:
+        """Equal for recipes that turn gradients into the same updates."""
+        return repr((sorted(self.optimizer_options.items()), self.clip_grad_norm, self.proximal_mu))
+
+
+class Turn:
+    def __init__(self, model: FLModel, client: Client, data: Shard, recipe: Recipe) -> None:
+        self.model, self.client, self.data, self.recipe = model, client, data, recipe
+        steps = recipe.steps or recipe.epochs * -(-len(data) // recipe.batch_size)
+        self.batches = draw_batches(data.indices, recipe.batch_size, steps, client.seed if recipe.shuffle else None)
+        self.lr_factor = 1.0
+        if recipe.schedule is not None:
+            end = None if model.total_rounds is None else (model.start_round or 0) + model.total_rounds
+            self.lr_factor = recipe.schedule(model.current_round or 0, end)
+        self.control = None
+        if "control" in model.extras:
+            if recipe.optimizer.target is not torch.optim.SGD:
+                raise ValueError("SCAFFOLD's control variates need the sgd optimizer")
+            self.control = Control(model.params, model.extras["control"], client.state)
+
+    def build_optimizer(self, parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
+        optimizer: torch.optim.Optimizer = self.recipe.optimizer.build(parameters)
+        if self.recipe.schedule is not None:
+            for group in optimizer.param_groups:
+                group["lr"] = group["lr"] * self.lr_factor
+        return optimizer
+
+    def finish(self, params: Params, tensors: Mapping[str, Tensor], loss_sum: float) -> FLModel:
+        """The result. `tensors` holds the trained values of at least the local keys."""
+        if local := [name for name in local_names(params) if name in tensors]:
+            self.client.state[_LOCAL_STATE] = {name: tensors[name].detach().clone() for name in local}
+        extras = {}
+        if self.control is not None:
+            options = self.recipe.optimizer_options
+            extras["control_delta"] = self.control.update(params, len(self.batches), options, self.lr_factor)
+        metrics = {"train_loss": loss_sum / sum(map(len, self.batches))}
+        return FLModel(params=params, num_samples=len(self.data), metrics=metrics, extras=extras)
+
+
+def local_names(params: Params) -> list[str]:
+    layout = params.layout
+    if not any(group.role is Role.LOCAL for group in layout.fixed_groups):
+        return []
+    return [name for name, slot in layout.slots.items() if slot.role is Role.LOCAL and name not in layout.aliases]
+
+
+def local_tensors(params: Params, client: Client) -> dict[str, Tensor]:
+    """A client's own values of the local keys. Before its first turn, they are the model's."""
+    names = local_names(params)
+    own = client.state.get(_LOCAL_STATE, {}) if names else {}
+    return {name: own[name] if name in own else params.layout.slots[name].view(params.fixed_flats) for name in names}
