@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import time
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
 from fedctl import Component
+from fedctl_plugins.supervised.losses import BinaryCrossEntropy, CrossEntropy
 
 
 class Net(nn.Module):
@@ -109,6 +111,8 @@ STACKABLE = {
     "frozen base": (adapter, VECTORS),
     "max pool": (lambda: cnn(nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(4, 4, 2, groups=2, bias=False)), IMAGES),
     "average pool": (lambda: cnn(nn.AvgPool2d(2), nn.AdaptiveAvgPool2d(2), nn.ConvTranspose2d(4, 2, 2, 2)), IMAGES),
+    "strided": (lambda: cnn(nn.Conv2d(4, 3, (2, 3), (2, 1), (1, 2), (1, 2)), nn.MaxPool2d(3, 2, 1)), IMAGES),
+    "reflected": (lambda: cnn(nn.Conv2d(4, 3, 3, 2, 1, padding_mode="reflect"), nn.Upsample(scale_factor=2)), IMAGES),
     "dropout on images": (lambda: cnn(nn.Dropout(0.3), nn.Conv2d(4, 3, 1), nn.Dropout2d(0.3)), IMAGES),
     "group norm": (lambda: cnn(nn.GroupNorm(2, 4), nn.ReLU(inplace=True)), IMAGES),
     "group norm first": (lambda: nn.Sequential(nn.GroupNorm(1, 2), cnn()), IMAGES),
@@ -133,8 +137,10 @@ STACKABLE = {
 }
 
 
+@pytest.mark.parametrize("kernels", ["seeded_single_thread", "as_if_large"], ids=["small", "large"])
 @pytest.mark.parametrize("name", STACKABLE)
-def test_stacked_model_matches_the_ordinary_loop(name):
+def test_stacked_model_matches_the_ordinary_loop(name, kernels, request):
+    request.getfixturevalue(kernels)
     build, dataset = STACKABLE[name]
     module = build()
     module(dataset[:2][0])
@@ -171,6 +177,11 @@ def rebind_weights(self, x):
     return self.a(x)
 
 
+class Clocked(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * (1 if time.time() > 0 else 2)
+
+
 CALLS = []
 TICKS = itertools.count()
 UNSTACKABLE = {
@@ -187,6 +198,7 @@ UNSTACKABLE = {
         ),
         "model.rng",
     ),
+    "clock": (lambda: Clocked(6, 4), "uses time"),
     "counter": (lambda: Net(count_steps), "model.steps"),
     "global list": (lambda: Net(lambda self, x: CALLS.append(1) or self.a(x)), "CALLS"),
     "global counter": (lambda: Net(lambda self, x: self.a(x) * (1 + (next(TICKS) > 1e9))), "TICKS"),
@@ -280,10 +292,10 @@ LOSSES = {
     "l1": (Component(nn.L1Loss), X[:, :4] * 2),
     "huber sum": (Component(nn.HuberLoss, reduction="sum"), X[:, :4] * 2),
     "function": (Component(F.smooth_l1_loss, beta=0.5), X[:, :4] * 2),
-    "multi-label": (Component(nn.BCEWithLogitsLoss), (X[:, :4] > 0).long()),
+    "multi-label": (Component(BinaryCrossEntropy, pos_weight=[1, 2, 3, 4]), (X[:, :4] > 0).long()),
     "smoothed": (Component(nn.CrossEntropyLoss, label_smoothing=0.2), Y),
     "weighted": (Component(nn.CrossEntropyLoss, weight=torch.tensor([1.0, 2, 3, 4]), reduction="sum"), Y),
-    "weighted mean": (Component(nn.CrossEntropyLoss, weight=torch.tensor([1.0, 2, 3, 4])), Y),
+    "weighted mean": (Component(CrossEntropy, weight=[1, 2, 3, 4]), Y),
     "ignored": (None, torch.where(torch.arange(120) % 14 == 3, -100, Y)),
 }
 

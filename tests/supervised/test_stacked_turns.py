@@ -97,7 +97,9 @@ def test_frozen_parameters_come_from_each_task():
         assert_same(stacked.train(tasks), ordinary.train(tasks))
 
 
-def test_bits_depend_neither_on_other_members_weights_nor_on_earlier_cohorts():
+@pytest.mark.parametrize("kernels", ["seeded_single_thread", "as_if_large"], ids=["small", "large"])
+def test_bits_depend_neither_on_other_members_weights_nor_on_earlier_cohorts(kernels, request):
+    request.getfixturevalue(kernels)
     module, options = cnn(), {"optimizer": OPTIMIZERS["adam"], "clip_grad_norm": 1.0}
     fresh, used = Federation(module, IMAGES, **options), Federation(module, IMAGES, **options)
     used.train(members=[3, 1], meta={"trainer": {"batch_size": 9}})

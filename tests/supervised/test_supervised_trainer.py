@@ -93,10 +93,12 @@ def test_a_client_without_data_returns_the_model_unchanged(cohort):
     assert federation.evaluate(1).num_samples == 0
 
 
-def test_the_ordinary_loop_is_plain_pytorch():
+@pytest.mark.parametrize("options", [{}, {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}])
+def test_the_ordinary_loop_is_plain_pytorch(options):
     module, data = nn.Linear(6, 4), labelled(6)
-    result = Federation(module, data, shuffle=False, cohort=1).train()[0]
-    optimizer = torch.optim.SGD(module.parameters(), lr=0.05)
+    component = Component(torch.optim.SGD, lr=0.05, **options)
+    result = Federation(module, data, shuffle=False, optimizer=component, cohort=1).train()[0]
+    optimizer = component.build(module.parameters())
     for x, y in zip(*(tensor.split(4) for tensor in data[:14]), strict=True):
         optimizer.zero_grad()
         F.cross_entropy(module(x), y).backward()

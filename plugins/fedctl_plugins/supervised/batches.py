@@ -42,7 +42,7 @@ def load_batches(dataset: Dataset[Any], batches: Sequence[Rows], device: torch.d
         if tensors is None:
             batch = _collate(dataset, rows.tolist())
         else:
-            index = torch.tensor(rows) if not rows.flags.writeable else torch.from_numpy(rows)
+            index = torch.from_numpy(rows.copy())  # the rows may be read-only
             batch = [tensor.index_select(0, index.to(tensor.device)) for tensor in tensors]
         yield batch if device.type == "cpu" else substitute(batch, Tensor, lambda tensor: tensor.to(device))
 

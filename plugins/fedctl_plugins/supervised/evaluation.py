@@ -1,6 +1,7 @@
 """Scores a model on a client's examples."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -25,9 +26,10 @@ def score(module: nn.Module, data: Shard, recipe: Recipe, device: torch.device) 
     start, size = 0, recipe.batch_size
     # With batches of one, examples may differ in shape.
     may_grow = size > 1 or plain_tensors(data.dataset) is not None
+    may_pool = device.type == "cpu" and any(isinstance(layer, nn.Conv2d) for layer in module.modules())
     module.eval()
     # Not inference mode: a tensor that the model caches there could never be used in training.
-    with torch.no_grad(), _FastPooling(module, device):
+    with torch.no_grad(), _FastPooling() if may_pool else nullcontext():
         while len(rows := data.indices[start : start + size]):
             [batch] = load_batches(data.dataset, [rows], device)
             outcome = objective(module, batch, device)
@@ -44,21 +46,10 @@ def score(module: nn.Module, data: Shard, recipe: Recipe, device: torch.device) 
 class _FastPooling(TorchFunctionMode):
     """On a CPU, max pooling spends most of its time finding indices that only a backward pass would read."""
 
-    def __init__(self, module: nn.Module, device: torch.device) -> None:
-        super().__init__()
-        self._wanted = device.type == "cpu" and any(isinstance(layer, nn.Conv2d) for layer in module.modules())
-
-    def __enter__(self) -> None:
-        if self._wanted:
-            super().__enter__()
-
-    def __exit__(self, *exception: Any) -> None:
-        if self._wanted:
-            super().__exit__(*exception)
-
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is F.max_pool2d and len(args) == 2 and (pooled := _pool_tiles(*args, **kwargs)) is not None:
+        is_pooling = func is F.max_pool2d and len(args) == 2 and not args[0].requires_grad
+        if is_pooling and (pooled := _pool_tiles(*args, **kwargs)) is not None:
             return pooled
         return func(*args, **kwargs)
 

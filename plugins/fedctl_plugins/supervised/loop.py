@@ -1,16 +1,18 @@
 """The ordinary PyTorch training loop: the reference for the stacked step, and the way for all that it cannot do."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.sgd import sgd
 
 from fedctl import Client, FLModel, Params
 
 from .batches import load_batches
+from .packing import pack, pieces_of
 from .turn import Turn, local_tensors
 
 
@@ -24,9 +26,11 @@ def client_module(params: Params, client: Client) -> nn.Module:
 
 def train_alone(turn: Turn) -> FLModel:
     params, recipe, device = turn.model.params, turn.recipe, turn.client.device
-    module = client_module(params, turn.client).train()
+    module = client_module(params, turn.client)
+    if not module.training:
+        module.train()
     parameters = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
-    optimizer = turn.build_optimizer(parameters.values())
+    optimizer = _LightSGD(turn, parameters) if recipe.is_usual_sgd else turn.build_optimizer(parameters.values())
     anchors = {name: parameter.detach().clone() for name, parameter in parameters.items() if recipe.proximal_mu}
     losses: list[Tensor] = []
 
@@ -41,7 +45,7 @@ def train_alone(turn: Turn) -> FLModel:
 
     with torch.enable_grad():
         for step, batch in enumerate(load_batches(turn.data.dataset, turn.batches, device)):
-            if _needs_closure(type(optimizer)):
+            if _needs_closure(type(optimizer).step):
                 optimizer.step(partial(differentiate, batch, step))  # type: ignore[arg-type]
             else:
                 differentiate(batch, step)
@@ -50,9 +54,28 @@ def train_alone(turn: Turn) -> FLModel:
 
     weights = (recipe.objective.weight(len(rows)) for rows in turn.batches)
     loss_sum = sum(loss * weight for loss, weight in zip(torch.stack(losses).tolist(), weights, strict=True))
-    tensors, slots = module.state_dict(keep_vars=True), params.layout.slots
-    trained = params.like({name: tensor for name, tensor in tensors.items() if not slots[name].fixed})
-    return turn.finish(trained, tensors, loss_sum)
+    tensors = module.state_dict(keep_vars=True)
+    return turn.finish(pack(params, pieces_of(params.layout, tensors)), tensors, loss_sum)
+
+
+class _LightSGD:
+    """PyTorch's SGD without the `Optimizer` class, whose import is slow and whose calls cost more than small updates."""
+
+    def __init__(self, turn: Turn, parameters: Mapping[str, Tensor]) -> None:
+        options = turn.recipe.optimizer_options
+        self._options = {name: options[name] for name in ("weight_decay", "momentum", "dampening", "nesterov")}
+        self._options.update(lr=options["lr"] * turn.lr_factor, maximize=False)
+        self._velocities: dict[Tensor, Tensor | None] = dict.fromkeys(parameters.values())
+
+    def step(self, closure: None = None) -> None:
+        parameters = [parameter for parameter in self._velocities if parameter.grad is not None]
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        velocities = [self._velocities[parameter] for parameter in parameters]
+        is_sparse = any(gradient.is_sparse for gradient in gradients)
+        with torch.no_grad():
+            sgd(parameters, gradients, velocities, is_sparse, **self._options)
+        if self._options["momentum"]:
+            self._velocities.update(zip(parameters, velocities, strict=True))
 
 
 def _forget_gradients(parameters: Mapping[str, Tensor]) -> None:
@@ -75,6 +98,6 @@ def _adjust_gradients(turn: Turn, parameters: Mapping[str, Tensor], anchors: Map
 
 
 @cache
-def _needs_closure(optimizer: type[torch.optim.Optimizer]) -> bool:
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
+def _needs_closure(step: Callable[..., Any]) -> bool:
+    closure = inspect.signature(step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty

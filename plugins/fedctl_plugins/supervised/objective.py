@@ -38,6 +38,10 @@ class Objective:
         with torch.autocast(device.type, torch.bfloat16):
             return self._score(module, batch)
 
+    def move_to(self, device: torch.device) -> None:
+        if device.type != "cpu" and isinstance(self.loss, nn.Module):
+            self.loss.to(device)
+
     def weight(self, batch_size: int) -> int:
         """What a batch's loss is multiplied by to give the sum over its examples."""
         return 1 if self._sums else batch_size

@@ -1,4 +1,4 @@
-"""Learning-rate schedules. Each maps a round, and the number of rounds if known, to a factor on the optimiser's rate."""
+"""Learning-rate schedules. Each maps a round, and the number of rounds if known, to a factor on the rate."""
 
 import math
 from collections.abc import Callable

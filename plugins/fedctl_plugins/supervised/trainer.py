@@ -78,8 +78,8 @@ class Supervised:
             "proximal_mu": proximal_mu,
             "autocast": autocast,
         }
-        objective = Objective(loss and _callable(loss), autocast)
-        rates = schedule and _callable(schedule)
+        objective = Objective(_callable(loss), autocast)
+        rates = _callable(schedule)
         self._recipe = Recipe(
             epochs or 1, steps, batch_size, shuffle, optimizer, objective, rates, clip_grad_norm, proximal_mu
         )
@@ -89,6 +89,8 @@ class Supervised:
 
     def prepare(self, model: FLModel, client: Client, shard_sizes: NDArray[np.int64]) -> dict[str, Any]:
         """Decide whether clients are stacked, and how many. Returns the resolved options."""
+        _keep_freed_memory()
+        self._recipe.objective.move_to(client.device)
         if self._cohort != 1:
             wanted = None if self._cohort == "auto" else self._cohort
             try:
@@ -98,7 +100,7 @@ class Supervised:
             else:
                 self.cohort_size = self._stacker.cohort_size
                 client.log(f"training up to {self.cohort_size} clients at once with the stacked step")
-        if self._stacker is None:
+        if self._stacker is None and not self._recipe.is_usual_sgd:
             # The first optimiser is slow to import. Here that is paid once, and not in every worker.
             self._recipe.optimizer.build([torch.zeros(1, 1, requires_grad=True)])
         return {"cohort": self.cohort_size}
@@ -140,18 +142,18 @@ class Supervised:
         data = client.data if client.test_data is None else client.test_data
         if data is None or len(data) == 0:
             return FLModel(num_samples=0)
-        metrics = score(client_module(model.params, client), data, self._recipe_for(model), client.device)
+        metrics = score(client_module(model.params, client), data, self._recipe_for(model, client), client.device)
         return FLModel(metrics=metrics, num_samples=len(data))
 
     def _turn(self, model: FLModel, client: Client) -> Turn | FLModel:
         """The turn to take, or the result if there is nothing to train on."""
-        recipe = self._recipe_for(model)
+        recipe = self._recipe_for(model, client)
         if client.data is not None and len(client.data) > 0:
             return Turn(model, client, client.data, recipe)
         extras = {"control_delta": model.params.zeros_like()} if "control" in model.extras else {}
         return FLModel(params=model.params, num_samples=0, extras=extras)
 
-    def _recipe_for(self, model: FLModel) -> Recipe:
+    def _recipe_for(self, model: FLModel, client: Client) -> Recipe:
         if not (changes := model.meta.get("trainer")):
             return self._recipe
         key = repr(changes)
@@ -162,6 +164,7 @@ class Supervised:
                 self._overridden[key] = self._override(changes)
             except ValueError as error:
                 raise ValueError(f"the task's meta['trainer'] is {changes!r}: {error}") from error
+            self._overridden[key].objective.move_to(client.device)
         return self._overridden[key]
 
     def _override(self, changes: Any) -> Recipe:
@@ -183,6 +186,13 @@ class Supervised:
             client.log(f"using the ordinary loop: {why}", "info" if self._cohort == "auto" else "warning")
 
 
-def _callable(component: Component) -> Any:
+def _keep_freed_memory() -> None:
+    """glibc hands blocks back to the system, to be faulted in again each step, until it has seen a larger one freed."""
+    torch.empty(31 << 20, dtype=torch.uint8)
+
+
+def _callable(component: Component | None) -> Any:
     """A class is built from its options. A function, such as `F.l1_loss`, is given them at each call."""
+    if component is None:
+        return None
     return component.build() if inspect.isclass(component.target) else component.build

@@ -40,6 +40,22 @@ class Recipe:
         return {p.name: p.default for p in parameters if p.default is not p.empty} | self.optimizer.options
 
     @cached_property
+    def has_usual_options(self) -> bool:
+        """If not, only the real optimiser will do. It also says what is wrong with options that are invalid."""
+        options = self.optimizer_options
+        numbers = [options.get(name, 0) for name in ("lr", "weight_decay", "momentum", "eps")]
+        return (
+            all(isinstance(number, int | float) and number >= 0 for number in numbers)
+            and all(0 <= beta < 1 for beta in options.get("betas", ()))
+            and not any(options.get(name) for name in ("maximize", "amsgrad", "dampening", "differentiable"))
+            and bool(options.get("momentum") or not options.get("nesterov"))
+        )
+
+    @property
+    def is_usual_sgd(self) -> bool:
+        return self.optimizer.target is torch.optim.SGD and self.has_usual_options
+
+    @cached_property
     def update_rule(self) -> str:
         """Equal for recipes that turn gradients into the same updates."""
         return repr((sorted(self.optimizer_options.items()), self.clip_grad_norm, self.proximal_mu))

@@ -8,13 +8,26 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from .graph import Call, Graph, Value
+from .graph import Call, Graph, UnstackableError, Value
 from .streams import Stream
 
 aten = torch.ops.aten
 
 Step = Callable[[float, float], Tensor]
 """`step(keep, scale)` sets each sink to `keep * sink + scale * gradient`, and returns the members' losses."""
+
+
+# These take the same arguments as their operators, and are quicker to call.
+_BINDINGS = {
+    getattr(getattr(aten, name), overload or "default"): getattr(torch, name)
+    for name, _, overload in (
+        entry.partition(".")
+        for entry in (
+            *("mm", "addmm", "bmm", "baddbmm", "relu", "relu_", "tanh", "sigmoid", "clone", "sum.dim_IntList"),
+            *("_log_softmax", "_log_softmax_backward_data", "add.Tensor", "mul.Tensor", "div.Tensor", "ne.Scalar"),
+        )
+    )
+}
 
 
 class Program(Protocol):
@@ -29,6 +42,8 @@ class _Code(str):
 def generate(graph: Graph, weights: int) -> Program:
     """`graph` returns the loss and then gradients. Its first `weights` inputs may be bound as sinks too."""
     loss, *gradients = graph.outputs
+    if {value.storage for value in gradients} & {value.storage for value in graph.inputs[:weights]}:
+        raise UnstackableError("a parameter serves as a gradient")
     sinks = [_sink(-1 - number, gradient) for number, gradient in enumerate(gradients)]
     calls = _without_dead_code(graph, graph.calls, [loss, *gradients])
     calls += _accumulation(replace(graph, calls=calls), sinks, gradients, weights)
@@ -104,16 +119,22 @@ class _Writer:
 
     def write(self, calls: list[Call], result: Value) -> Program:
         last_uses = {value.storage: call for call in calls for value in call.reads + call.creates}
+        written = {value.storage for call in calls for value in call.writes}
         for call in calls:
             arguments = [self._source(arg) for arg in call.args]
             arguments += [f"{key}={self._source(arg)}" for key, arg in call.kwargs.items()]
             if call.member is None:
-                expression = f"{self._global(getattr(call.op, 'op', call.op))}({', '.join(arguments)})"
+                function = _BINDINGS.get(call.op) or getattr(call.op, "op", call.op)
+                expression = f"{self._global(function)}({', '.join(arguments)})"
             else:
                 expression = f"streams[{call.member}].draw({self._global(call.op)}, {', '.join(arguments)})"
             targets = [self._name_root(value) if value and value in call.creates else "_" for value in call.outputs]
             returns_list = call.creates and str(call.op._schema.returns[0].type).startswith("List")
             assignment = f"{', '.join(targets)}{',' if returns_list else ''} = " if call.creates else ""
+            if not call.reads and call.member is None and written.isdisjoint(v.storage for v in call.creates):
+                self._prologue.append(assignment + expression)
+                self._bound.update(value.storage for value in call.creates)
+                continue
             self._body.append(assignment + expression)
             touched = {value.storage for value in call.reads + call.creates} - self._bound - {result.storage}
             self._release({storage for storage in touched if last_uses[storage] is call})

@@ -18,7 +18,7 @@ from .cost import ShortBatches, check_size, stack_width, step_bytes
 from .feed import Move, feed, runs_user_code
 from .graph import UnstackableError
 from .streams import Stream
-from .updates import Update, is_stackable, update_key
+from .updates import Update, extra_copies, is_stackable, update_key
 from .workspace import Workspace
 
 _TRIAL_EXAMPLES = 64
@@ -31,7 +31,7 @@ class Stacker:
     def __init__(
         self, params: Params, client: Client, recipe: Recipe, shard_sizes: NDArray[np.int64], cohort_size: int | None
     ) -> None:
-        data, device = client.data, client.device
+        data, device = client.data, torch.empty(0, device=client.device).device  # with its index
         if data is None or len(data) == 0:
             raise UnstackableError("there are no examples to try the stacked step on")
         if not is_stackable(recipe):
@@ -48,7 +48,8 @@ class Stacker:
         nbytes = step_bytes(self._compiler.graph(batch_size))
         if cohort_size is None:
             check_size(nbytes, device)
-        width = stack_width(nbytes, device)
+        weight_bytes = sum(self._compiler.state[name].nbytes for name in self._compiler.trained)
+        width = stack_width(nbytes + extra_copies(recipe) * weight_bytes, device)
         # A width of 1 still gains from the recorded step, but a cohort of 1 means the ordinary loop.
         self.cohort_size = cohort_size or max(2, width)
         self._width = min(width, self.cohort_size)
@@ -81,7 +82,8 @@ class Stacker:
             space.reserve(largest)
             self._steps.clear()
         steps = [self._step(move, turns[move.start].recipe, updates[move.start].sink) for move in moves]
-        if self._compiler.draws_random_numbers or runs_user_code(turns):
+        is_all_recorded = all(self._is_recorded(move.batch_size, turns[move.start].recipe) for move in moves)
+        if self._compiler.draws_random_numbers or runs_user_code(turns) or not is_all_recorded:
             for turn, stream in zip(turns, self._streams, strict=False):
                 turn.client.reseed()
                 stream.capture()
@@ -121,10 +123,13 @@ class Stacker:
                     yield from (Move(number, row, row + 1, size) for row in range(start, stop))
                 start = stop
 
+    def _is_recorded(self, batch_size: int, recipe: Recipe) -> bool:
+        return batch_size == recipe.batch_size or batch_size in self._short.recorded
+
     def _step(self, move: Move, recipe: Recipe, sink: str) -> tuple[Step, list[Tensor], Tensor]:
         """A move's step, where its examples go, and where its losses are summed."""
         _, start, stop, size = move
-        is_recorded = size == recipe.batch_size or size in self._short.recorded
+        is_recorded = self._is_recorded(size, recipe)
         key = sink, start, stop, size, is_recorded
         if key not in self._steps:
             space, compiler, members = self._space, self._compiler, stop - start

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -77,7 +77,7 @@ class Compiler:
         first_buffer = len(self._parameters)
 
         def step(keep: float, scale: float) -> Tensor:
-            with torch.inference_mode(False), streams[0].installed() if self.draws_random_numbers else nullcontext():
+            with torch.inference_mode(False), streams[0].installed():
                 torch._foreach_copy_(own, state)
                 loss, gradients = self._differentiate(batch)
             self._check_trained(gradients)
@@ -213,7 +213,9 @@ def _own_tensors(module: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor
     for _, tensor in tensors.values():
         tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
         tensor.grad = None
-    frozen = {name: t for name, t in tensors.values() if isinstance(t, nn.Parameter) and not t.requires_grad}
+    frozen: dict[str, Tensor] = {
+        name: t for name, t in tensors.values() if isinstance(t, nn.Parameter) and not t.requires_grad
+    }
     state = sorted(
         ((name, t) for name, t in tensors.values() if name not in frozen), key=lambda x: not x[1].requires_grad
     )

@@ -5,6 +5,7 @@ import itertools
 import logging
 import random
 import sys
+import time
 from collections import deque
 from collections.abc import Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -20,7 +21,7 @@ _MAX_DEPTH = 24
 _MAX_ITEMS = 1000
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy"}
 # What these give differs from call to call, but they leave no state to compare.
-_UNREPEATABLE = {"urandom", "SystemRandom", "secrets", "uuid4", "default_rng", "perf_counter", "monotonic", "time_ns"}
+_UNREPEATABLE = {"urandom", "SystemRandom", "secrets", "uuid4", "default_rng", "perf_counter", "datetime"}
 
 
 class Fingerprint:
@@ -97,6 +98,8 @@ class Fingerprint:
         for name in names:
             child = function.__globals__.get(name)
             yield f" -> {name}", child
+            if function.__name__ == "forward" and (child is time or child is time.time):
+                self.unrepeatable.add(name)
             if isinstance(child, ModuleType) and child.__name__.partition(".")[0] not in _LIBRARIES:
                 yield from ((f" -> {name}.{key}", vars(child)[key]) for key in names if key in vars(child))
 
@@ -119,7 +122,7 @@ def _contents(item: Any) -> Any:
     if isinstance(item, np.random.Generator):
         return repr(item.bit_generator.state)
     if isinstance(item, np.random.RandomState):
-        return hash(item.get_state()[1].tobytes()), item.get_state()[2:]  # type: ignore[index,literal-required]
+        return hash(item.get_state()[1].tobytes()), item.get_state()[2:]  # type: ignore[index]
     if isinstance(item, torch.Generator):
         return None if item is torch.default_generator else item.get_state().numpy().tobytes()
     if isinstance(item, random.SystemRandom | Iterator):

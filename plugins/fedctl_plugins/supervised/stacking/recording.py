@@ -87,7 +87,7 @@ class Recorder(TorchDispatchMode):
         op = call.op
         if op.overloadpacket in _FUSED_RECURRENT:
             self.refuse("the model has a fused recurrent layer")
-        if op.namespace not in ("aten", "prim") or op.overloadpacket is aten.set_:
+        if op.namespace not in ("aten", "prim", "mkldnn") or op.overloadpacket is aten.set_:
             self.refuse(f"the model uses {op}")
         if varies and _depends_on_values(call):
             self.refuse(f"{_READS_VALUES} ({op})")

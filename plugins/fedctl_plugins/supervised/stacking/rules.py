@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..trees import substitute
+from .patches import batch_last, is_batch_last
 
 aten = torch.ops.aten
 _NONE, _MEAN = 0, 1  # how a loss is reduced
@@ -68,6 +69,10 @@ def _convolution_backward(members: int, grad: Tensor, x: Tensor, weight: Tensor,
 
 
 def _per_channel(op: Any, members: int, *args: Any) -> Any:
+    image = args[1] if "backward" in op.__name__ else args[0]
+    if is_batch_last(image):  # pooling treats all planes alike, so the batch can stand in for the channels
+        result = op(*substitute(args, Tensor, lambda x: batch_last(x).flatten(0, 1).movedim(-1, 1)))
+        return substitute(result, Tensor, lambda x: x.unflatten(0, (members, -1)).transpose(1, 2))
     result = op(*substitute(args, Tensor, _as_channels))
     return substitute(result, Tensor, partial(_from_channels, members))
 

@@ -20,6 +20,12 @@ def is_stackable(recipe: Recipe) -> bool:
     return getattr(target, "__module__", "").startswith("torch.optim") and target not in _UNSUPPORTED
 
 
+def extra_copies(recipe: Recipe) -> int:
+    """How many tensors the size of the weights an update works on, beside the weights."""
+    moments = _moments(recipe)
+    return (_sink(recipe) == "gradients") + (2 if moments is None else len(moments)) + bool(recipe.proximal_mu)
+
+
 def update_key(turn: Turn) -> tuple[str, float, bool]:
     """Members with equal keys can share an `Update`."""
     return turn.recipe.update_rule, turn.lr_factor, turn.control is not None
@@ -36,8 +42,7 @@ class Update:
         self._corrects = turns[0].control is not None
         self._optimizers: dict[int, torch.optim.Optimizer] = {}
         self._moments = _moments(self._recipe)
-        is_plain_sgd = self._moments == () and self._recipe.clip_grad_norm is None
-        self.sink = "weights" if is_plain_sgd else "gradients"
+        self.sink = _sink(self._recipe)
 
         if self._recipe.proximal_mu:
             torch._foreach_copy_(space.rows("anchors", start, stop), space.rows("weights", start, stop))
@@ -57,21 +62,25 @@ class Update:
         """Take step `number` (from 0) for some of the members, and return their losses."""
         space, mu = self._space, self._recipe.proximal_mu
         sinks = space.rows(self.sink, start, stop)
+        weights = space.rows("weights", start, stop)
+        decay = mu if self.sink == "gradients" else mu + self._options["weight_decay"]
         if self.sink == "weights":
             scale = -self._lr
-            losses = step(1 + scale * (self._options["weight_decay"] + mu), scale)
+            losses = step(1 + scale * decay, scale)
         else:
             scale = 1.0
-            losses = step(0, 1)
-            if mu:
-                torch._foreach_add_(sinks, space.rows("weights", start, stop), alpha=mu)
+            losses = step(self._options["momentum"] if self.sink == "velocities" else 0, scale)
+            if decay:
+                torch._foreach_add_(sinks, weights, alpha=decay)
         if mu:
             torch._foreach_add_(sinks, space.rows("anchors", start, stop), alpha=-mu * scale)
         if self._recipe.clip_grad_norm is not None:
             _clip(sinks, self._recipe.clip_grad_norm)
         if self._corrects:
             torch._foreach_add_(sinks, space.rows("corrections", start, stop), alpha=scale)
-        if self.sink == "gradients":
+        if self.sink == "velocities":
+            torch._foreach_add_(weights, sinks, alpha=-self._lr)
+        elif self.sink == "gradients":
             self._optimize(sinks, start, stop, number)
         return losses
 
@@ -94,19 +103,18 @@ class Update:
         adam(weights, gradients, moments[0], moments[1], [], counts, **shared)
 
 
+def _sink(recipe: Recipe) -> str:
+    """Where SGD is linear in the gradient, that is added straight to its destination and never stored."""
+    if not recipe.is_usual_sgd or recipe.clip_grad_norm is not None or recipe.optimizer_options["nesterov"]:
+        return "gradients"
+    return "velocities" if recipe.optimizer_options["momentum"] else "weights"
+
+
 def _moments(recipe: Recipe) -> tuple[str, ...] | None:
     """The state of an optimiser that has a stacked form. None means that each member gets a real one."""
-    target, options = recipe.optimizer.target, recipe.optimizer_options
-    rates = [options.get(name, 0) for name in ("lr", "weight_decay", "momentum", "eps")]
-    is_unusual = any(options.get(name) for name in ("maximize", "amsgrad", "dampening", "differentiable"))
-    # Invalid options go to the real optimiser too, which says what is wrong with them.
-    if is_unusual or not all(isinstance(rate, int | float) and rate >= 0 for rate in rates):
-        return None
-    if target is torch.optim.SGD and (options["momentum"] or not options["nesterov"]):
-        return ("velocities",) if options["momentum"] else ()
-    if target in _ADAMS and all(0 <= beta < 1 for beta in options["betas"]):
-        return "velocities", "squares"
-    return None
+    if recipe.is_usual_sgd:
+        return ("velocities",) if recipe.optimizer_options["momentum"] else ()
+    return ("velocities", "squares") if recipe.optimizer.target in _ADAMS and recipe.has_usual_options else None
 
 
 def _clip(gradients: list[Tensor], limit: float) -> None:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from ..trees import leaves, substitute
 from .graph import Call, Graph, UnstackableError, Value
+from .onednn import onednn_product, suits_onednn
+from .patches import convolve_patches, suits_patches
 from .recording import Recorder, is_random
 from .rules import RULES
 
@@ -23,7 +25,8 @@ _TAKE_ANY_LAYOUT = {aten.mm, aten.addmm, aten.bmm, aten.sum, aten.mean, aten.cop
 
 def vectorize(graph: Graph, inputs: Sequence[Tensor], members: int) -> Graph:
     """An input has the members as an added first dimension, or else is shared by them. Outputs are all stacked."""
-    with torch.no_grad(), warnings.catch_warnings(), Recorder(inputs) as recorder:
+    recorder = Recorder(inputs)
+    with torch.no_grad(), warnings.catch_warnings(), recorder:
         warnings.filterwarnings("ignore", "There is a performance drop")
         outputs = _Replay(graph, inputs, members, recorder).run()
     return recorder.graph(outputs)
@@ -56,11 +59,17 @@ class _Replay:
         stacked = any(self._is_stacked(value) for value in call.reads)
         if first and op.overloadpacket in _ALLOCATIONS:
             return self._allocate(first)
+        if first and op is aten.ones_like.default:
+            return torch.ones(first.shape, dtype=first.dtype, device=first.device)
         if first and op in _RESHAPES:
             members = [self._members] if stacked else []
             return self._tensors[call.args[0]].reshape((*members, *first.shape))
         if op is aten.as_strided.default:
             return self._as_strided(call)
+        if stacked and suits_onednn(call):
+            return onednn_product(*substitute(call.args, Value, self._stacked))
+        if stacked and suits_patches(call, self._members):
+            return convolve_patches(op, *substitute(call.args, Value, self._stacked))
         if stacked and self._has_rule(call):
             args, kwargs = substitute((call.args, call.kwargs), Value, self._stacked)
             return RULES[op](self._members, *args, **kwargs)
@@ -92,7 +101,7 @@ class _Replay:
 
         dims = tuple(0 if self._is_stacked(value) else None for value in values)
         results = iter(torch.vmap(one_member, dims)(*(self._tensors[value] for value in values)))
-        return [value and next(results) for value in call.outputs]
+        return [next(results) if value else None for value in call.outputs]
 
     def _member_by_member(self, call: Call) -> list[Tensor | None]:
         rows = [self._one_member(call, member) for member in range(self._members)]

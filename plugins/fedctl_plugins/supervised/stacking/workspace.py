@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fedctl import Layout, Params
 
+from ..packing import pack, pieces_of, unpack
 from ..trees import leaves
 from .compiler import Compiler
 from .graph import UnstackableError
@@ -23,9 +24,7 @@ class Workspace:
         travelling = [name for name, slot in slots.items() if not slot.fixed]
         if slots.keys() != self.state.keys() | compiler.frozen.keys() or not self.state.keys() >= set(travelling):
             raise UnstackableError("the model's tensors are not those of the job's params")
-        groups = [[name for name in travelling if slots[name].group == group] for group in range(len(layout.groups))]
-        self._sizes = [[slots[name].size for name in names] for names in groups]
-        self._pieces = [[[self.state[n][row].view(-1) for n in names] for names in groups] for row in range(width)]
+        self._pieces = [pieces_of(layout, {name: t[row] for name, t in self.state.items()}) for row in range(width)]
         self._local = [name for name in self.state if slots[name].fixed]
         self._extra: dict[str, list[Tensor]] = {}
         self._rows: dict[tuple[str, int, int], list[Tensor]] = {}
@@ -53,8 +52,7 @@ class Workspace:
         return [arena[: members * batch_size] for arena in self._arenas]
 
     def load(self, row: int, params: Params, local: Mapping[str, Tensor]) -> None:
-        for flat, sizes, pieces in zip(params.flats, self._sizes, self._pieces[row], strict=True):
-            torch._foreach_copy_(pieces, flat.split_with_sizes(sizes))
+        unpack(params, self._pieces[row])
         for name in self._local:
             self.state[name][row].copy_(local[name])
 
@@ -66,7 +64,4 @@ class Workspace:
 
     def unload(self, row: int, like: Params) -> tuple[Params, dict[str, Tensor]]:
         """A member's travelling tensors, copied, and its local ones, not copied."""
-        params = like.empty_like()
-        for flat, pieces in zip(params.writable_flats(), self._pieces[row], strict=True):
-            torch.cat(pieces, out=flat)
-        return params, {name: self.state[name][row] for name in self._local}
+        return pack(like, self._pieces[row]), {name: self.state[name][row] for name in self._local}
