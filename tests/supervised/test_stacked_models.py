@@ -182,6 +182,17 @@ class Clocked(nn.Linear):
         return super().forward(x) * (1 if time.time() > 0 else 2)
 
 
+def counting_closure():
+    calls = 0
+
+    def forward(self, x):
+        nonlocal calls
+        calls += 1
+        return self.a(x)
+
+    return Net(forward)
+
+
 CALLS = []
 TICKS = itertools.count()
 UNSTACKABLE = {
@@ -198,7 +209,9 @@ UNSTACKABLE = {
         ),
         "model.rng",
     ),
-    "clock": (lambda: Clocked(6, 4), "uses time"),
+    "clock": (lambda: Clocked(6, 4), "calls time()"),
+    "entropy": (lambda: Net(lambda self, x: self.a(x) * (1 + (np.random.default_rng().random() < 1e-9))), "urandom"),
+    "closure": (counting_closure, "calls"),
     "counter": (lambda: Net(count_steps), "model.steps"),
     "global list": (lambda: Net(lambda self, x: CALLS.append(1) or self.a(x)), "CALLS"),
     "global counter": (lambda: Net(lambda self, x: self.a(x) * (1 + (next(TICKS) > 1e9))), "TICKS"),
@@ -234,6 +247,19 @@ def test_a_fault_that_shows_only_in_short_batches_falls_back_for_that_cohort():
     stacked, ordinary = pair(net, VECTORS)
     assert_same(stacked.train(), ordinary.train(), tolerance=0)
     assert stacked.resolved["cohort"] > 1 and "tensor values" in stacked.fallbacks[0]
+
+
+def test_the_proof_does_not_load_lazy_objects():
+    class Lazy(dict):
+        def items(self):
+            raise AssertionError
+
+        __getattr__ = __iter__ = __len__ = items
+
+        def __deepcopy__(self, memo):
+            return self
+
+    assert_stacks(with_attribute(mlp(), "registry", Lazy()), VECTORS)
 
 
 def test_members_with_the_same_data_get_their_own_dropout_masks():

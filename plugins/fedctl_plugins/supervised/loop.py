@@ -59,7 +59,7 @@ def train_alone(turn: Turn) -> FLModel:
 
 
 class _LightSGD:
-    """PyTorch's SGD without the `Optimizer` class, whose import is slow and whose calls cost more than small updates."""
+    """PyTorch's SGD without the `Optimizer` class, which is slow to import and to call."""
 
     def __init__(self, turn: Turn, parameters: Mapping[str, Tensor]) -> None:
         options = turn.recipe.optimizer_options

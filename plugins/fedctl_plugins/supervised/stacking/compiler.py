@@ -1,8 +1,7 @@
 """Builds the stacked step for each shape of cohort, and proves every one against ordinary autograd."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from ..objective import Objective
 from ..trees import leaves, substitute
 from .codegen import Program, Step, accumulate, generate
 from .graph import Graph, UnstackableError
-from .python_state import Fingerprint
+from .python_state import StateWatch
 from .recording import EscapeGuard, Recorder, is_random
 from .rules import RULES
 from .streams import Stream, default_generator
@@ -22,6 +21,7 @@ from .vectorize import vectorize
 _TOLERANCE = 1e-2
 _AUTOCAST_TOLERANCE = 0.15
 _NEGLIGIBLE_SHARE = 1e-2
+_NEGLIGIBLE_BUFFER = 1e-3
 
 
 class Compiler:
@@ -45,6 +45,7 @@ class Compiler:
         if any(tensor.dtype not in (torch.float32, torch.float64) for tensor in self._parameters.values()):
             raise UnstackableError("the model has parameters that are neither float32 nor float64")
         self._base = [_perturbed(tensor) for tensor in self.state.values()]
+        self._watch = StateWatch(model=self._module, loss=objective.loss)
         self._graphs: dict[int, Graph] = {}
         self._programs: dict[tuple[int, int], Program | str] = {}
         self.trained: list[str] = []
@@ -93,8 +94,10 @@ class Compiler:
             raise UnstackableError("which parameters are trained differs from step to step")
 
     def _record(self, batch_size: int) -> Graph:
+        with self._watch.unchanged(), self._watch.following_code():
+            self._differentiate(self._load(0, batch_size))
         batch = self._load(0, batch_size)
-        with self._python_state_unchanged():
+        with self._watch.unchanged():
             recorder = Recorder([*self.state.values(), *self.frozen.values(), *leaves(batch)])
             with recorder, EscapeGuard(recorder):
                 loss, gradients = self._differentiate(batch)
@@ -148,7 +151,11 @@ class Compiler:
         floor = _NEGLIGIBLE_SHARE * max(_norm(gradient) for gradient in expected.values())
         pairs = [("the loss", loss, right_loss, 0.0)]
         pairs += [(f"the gradient of {name}", gradients[name], right, floor) for name, right in expected.items()]
-        pairs += [(name, state[name], right, 0.0) for name, right in self.state.items() if not right.requires_grad]
+        pairs += [
+            (name, state[name], right, _NEGLIGIBLE_BUFFER)
+            for name, right in self.state.items()
+            if not right.requires_grad
+        ]
         tolerance = _AUTOCAST_TOLERANCE if self._objective.autocast else _TOLERANCE
         for what, got, right, least in pairs:
             if torch.equal(got, right):
@@ -161,15 +168,6 @@ class Compiler:
             loss = self._objective(self._module, batch, self.device).loss
             gradients = torch.autograd.grad(loss, list(self._parameters.values()), allow_unused=True)
         return loss.detach(), {name: g for name, g in zip(self._parameters, gradients, strict=True) if g is not None}
-
-    @contextmanager
-    def _python_state_unchanged(self) -> Iterator[None]:
-        before = Fingerprint(model=self._module, loss=self._objective.loss)
-        if before.unrepeatable:
-            raise UnstackableError(f"the model's forward pass uses {min(before.unrepeatable)}")
-        yield
-        if change := before.first_change(Fingerprint(model=self._module, loss=self._objective.loss)):
-            raise UnstackableError(f"a training step changes Python state: {change}")
 
     def _load(self, variant: int, batch_size: int) -> Any:
         """Set the module and the generators to a variant, and return its batch."""

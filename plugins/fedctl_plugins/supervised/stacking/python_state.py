@@ -1,132 +1,165 @@
-"""Takes a fingerprint of the Python state that a model's code can reach, to see whether a step changes it."""
+"""Finds out whether a training step changes Python state, which a recording of it would leave frozen."""
 
 import functools
 import itertools
 import logging
 import random
 import sys
-import time
 from collections import deque
-from collections.abc import Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from types import BuiltinMethodType, CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .graph import UnstackableError
 from .streams import python_generator_states
 
-_MAX_DEPTH = 24
+_MAX_DEPTH = 32
 _MAX_ITEMS = 1000
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy"}
-# What these give differs from call to call, but they leave no state to compare.
-_UNREPEATABLE = {"urandom", "SystemRandom", "secrets", "uuid4", "default_rng", "perf_counter", "datetime"}
+_LINKS: dict[type, tuple[str, ...]] = {
+    MethodType: ("__func__", "__self__"),
+    BuiltinMethodType: ("__self__",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget",),
+    functools.partial: ("func", "args", "keywords"),
+}
 
 
-class Fingerprint:
-    """Follows attributes, containers, closures and the globals that code names. Two are equal if nothing changed."""
+class StateWatch:
+    """Watches the generators, all that the `roots` refer to, and the globals and closures of the code that runs."""
 
     def __init__(self, **roots: Any) -> None:
-        self.unrepeatable: set[str] = set()
+        self._roots = roots
+        self._ran: dict[CodeType, dict[str, Any]] = {}
+        self._unrepeatable: str | None = None
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        ran = dict(self._ran)
+        before = _Fingerprint(self._roots, ran).facts
+        yield
+        after = _Fingerprint(self._roots, ran).facts
+        if change := next((path for path in before | after if before.get(path) != after.get(path)), None):
+            raise UnstackableError(f"a training step changes Python state: {change}")
+
+    @contextmanager
+    def following_code(self) -> Iterator[None]:
+        """Learn which functions run, for later uses of `unchanged`."""
+        profiler: Any = sys.getprofile()
+        sys.setprofile(self._notice)
+        try:
+            yield
+        finally:
+            sys.setprofile(profiler if callable(profiler) else None)
+            if hasattr(profiler, "enable"):
+                profiler.enable()
+        if self._unrepeatable:
+            raise UnstackableError(f"a training step calls {self._unrepeatable}()")
+
+    def _notice(self, frame: FrameType, event: str, callee: Any) -> None:
+        is_users = _is_users(frame.f_globals.get("__name__"))
+        if event == "call" and is_users:
+            self._ran[frame.f_code] = frame.f_globals
+        elif event == "c_call":
+            # The clock and the system's entropy differ from call to call, but leave no state to compare.
+            is_clock = callee.__module__ == "time" or callee.__qualname__ == "datetime.now"
+            if callee.__name__ == "urandom" or (is_clock and is_users):
+                self._unrepeatable = callee.__name__
+
+
+class _Fingerprint:
+    """It runs none of the code of what it inspects: a lazy mapping or module would load all that it stands for."""
+
+    def __init__(self, roots: Mapping[str, Any], ran: Mapping[CodeType, dict[str, Any]]) -> None:
+        self._ran = ran
         self._seen: dict[int, Any] = {}
         python_state, numpy_state = python_generator_states()
-        self._facts: dict[str, Any] = {
+        self.facts: dict[str, Any] = {
             "Python's random generator": python_state,
             "NumPy's random generator": (numpy_state[1].tobytes(), *numpy_state[2:]),
         }
         for name, root in roots.items():
             self._visit(name, root, 0)
-
-    def first_change(self, later: "Fingerprint") -> str | None:
-        paths = {**self._facts, **later._facts}
-        return next((path for path in paths if self._facts.get(path) != later._facts.get(path)), None)
+        for code, namespace in ran.items():
+            for name in namespace.keys() & code.co_names:
+                path, item = f"{namespace.get('__name__')}.{name}", namespace[name]
+                self._visit(path, item, 0)
+                if _is(item, ModuleType) and _is_users((members := _attributes(item)).get("__name__")):
+                    for key in members.keys() & code.co_names:
+                        self._visit(f"{path}.{key}", members[key], 0)
 
     def _visit(self, path: str, item: Any, depth: int) -> None:
-        if item is None or isinstance(item, bool | int | float | str | bytes | np.generic | itertools.count):
-            self._facts[path] = repr(item)
+        if item is None or _is(item, int, float, str, bytes, np.generic, itertools.count):
+            self.facts[path] = repr(item)
             return
-        self._facts[path] = id(item)
-        if id(item) in self._seen or depth > _MAX_DEPTH:
+        self.facts.setdefault(path, id(item))
+        if id(item) in self._seen or depth > _MAX_DEPTH or _is(item, Tensor, ModuleType, logging.Logger):
             return
         self._seen[id(item)] = item
-        self._facts[path] = (id(item), _contents(item))
+        self.facts[path] = (id(item), _contents(item))
         for name, child in self._children(item):
-            self._visit(f"{path}{name}", child, depth + 1)
+            self._visit(path + name, child, depth + 1)
 
     def _children(self, item: Any) -> Iterator[tuple[str, Any]]:
-        if isinstance(item, Tensor | ModuleType | logging.Logger):
+        kind = type(item)
+        if _is(item, type):
+            for owner in item.__mro__:
+                if _is_users(owner.__module__):
+                    yield from ((f"({owner.__name__}).{name}", child) for name, child in vars(owner).items())
             return
-        if isinstance(item, dict):
-            yield from ((f"[{key!r}]", child) for key, child in itertools.islice(item.items(), _MAX_ITEMS))
-        elif isinstance(item, list | tuple | deque):
-            yield from ((f"[{index}]", child) for index, child in enumerate(itertools.islice(item, _MAX_ITEMS)))
-        elif isinstance(item, FunctionType):
-            yield from self._reached_by(item)
-        elif isinstance(item, functools.partial):
-            yield from ((".func", item.func), (".args", item.args), (".keywords", item.keywords))
-        elif isinstance(item, MethodType | staticmethod | classmethod):
-            yield from ((".__func__", item.__func__), (".__self__", getattr(item, "__self__", None)))
-        elif isinstance(item, property):
-            yield ".fget", item.fget
-        elif isinstance(item, type):
-            for owner in filter(_is_users, item.__mro__):
-                own = {name: child for name, child in vars(owner).items() if name not in ("__init__", "__dict__")}
-                yield from ((f"({owner.__name__}).{name}", child) for name, child in own.items())
-        else:
-            yield from ((f".{name}", child) for name, child in getattr(item, "__dict__", {}).items())
-            slots = getattr(type(item), "__slots__", ())
-            yield from ((f".{name}", getattr(item, name, None)) for name in slots)
-            yield ".__class__", type(item)
-            if hasattr(item, "__self__"):
-                yield ".__self__", item.__self__
-
-    def _reached_by(self, function: FunctionType) -> Iterator[tuple[str, Any]]:
-        yield from ((f".{name}", child) for name, child in vars(function).items())
-        if not _is_users(function):
-            return
-        code = function.__code__
-        yield from ((".__defaults__", function.__defaults__), (".__kwdefaults__", function.__kwdefaults__))
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            try:
-                yield f" -> {name}", cell.cell_contents
-            except ValueError:
-                yield f" -> {name}", None
-        names = sorted(set(_names(code)))
-        if function.__name__ == "forward":
-            self.unrepeatable.update(_UNREPEATABLE.intersection(names))
-        for name in names:
-            child = function.__globals__.get(name)
-            yield f" -> {name}", child
-            if function.__name__ == "forward" and (child is time or child is time.time):
-                self.unrepeatable.add(name)
-            if isinstance(child, ModuleType) and child.__name__.partition(".")[0] not in _LIBRARIES:
-                yield from ((f" -> {name}.{key}", vars(child)[key]) for key in names if key in vars(child))
+        if _is(item, dict):
+            yield from ((f"[{key!r}]", child) for key, child in itertools.islice(dict.items(item), _MAX_ITEMS))
+        for base in (list, tuple, deque):
+            if _is(item, base):
+                yield from ((f"[{i}]", child) for i, child in zip(range(_MAX_ITEMS), base.__iter__(item), strict=False))
+        yield from ((f".{name}", getattr(item, name)) for name in _LINKS.get(kind, ()))
+        yield from ((f".{name}", child) for name, child in _attributes(item).items())
+        if kind is FunctionType and item.__code__ in self._ran:
+            yield from ((".__defaults__", item.__defaults__), (".__kwdefaults__", item.__kwdefaults__))
+            for name, cell in zip(item.__code__.co_freevars, item.__closure__ or (), strict=True):
+                with suppress(ValueError):  # an empty cell
+                    yield f" -> {name}", cell.cell_contents
+        if _is_users(kind.__module__):
+            yield ".__class__", kind
+            for name, slot in vars(kind).items():
+                if type(slot) is MemberDescriptorType:
+                    with suppress(AttributeError):
+                        yield f".{name}", slot.__get__(item)
 
 
-def _is_users(item: type | FunctionType) -> bool:
-    return (item.__module__ or "").partition(".")[0] not in _LIBRARIES
+def _is(item: Any, *kinds: type) -> bool:
+    return issubclass(type(item), kinds)  # isinstance would ask a proxy for its __class__
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
+def _is_users(module_name: object) -> bool:
+    return str(module_name).partition(".")[0] not in _LIBRARIES
+
+
+def _attributes(item: Any) -> Mapping[str, Any]:
+    try:
+        return dict(object.__getattribute__(item, "__dict__"))
+    except AttributeError:
+        return {}
 
 
 def _contents(item: Any) -> Any:
     """The state that an object keeps outside its attributes."""
-    if isinstance(item, np.ndarray):
+    if _is(item, np.ndarray):
         return item.tobytes() if item.size <= _MAX_ITEMS**2 else None
-    if isinstance(item, np.random.Generator):
+    if _is(item, np.random.Generator):
         return repr(item.bit_generator.state)
-    if isinstance(item, np.random.RandomState):
-        return hash(item.get_state()[1].tobytes()), item.get_state()[2:]  # type: ignore[index]
-    if isinstance(item, torch.Generator):
+    if _is(item, np.random.RandomState):
+        return item.get_state()[1].tobytes(), item.get_state()[2:]
+    if _is(item, torch.Generator):
         return None if item is torch.default_generator else item.get_state().numpy().tobytes()
-    if isinstance(item, random.SystemRandom | Iterator):
+    if _is(item, random.SystemRandom, Iterator):
         return object()  # unreadable, so it counts as changed
-    if isinstance(item, random.Random):
+    if _is(item, random.Random):
         return item.getstate()
-    return len(item) if isinstance(item, dict | list | set | deque) else None
+    return len(item) if type(item) in (dict, list, set, deque) else None

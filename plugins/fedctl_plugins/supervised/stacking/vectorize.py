@@ -1,7 +1,8 @@
 """Turns one client's graph into the graph of a whole cohort, by replaying it on stacked tensors."""
 
-import warnings
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -26,8 +27,7 @@ _TAKE_ANY_LAYOUT = {aten.mm, aten.addmm, aten.bmm, aten.sum, aten.mean, aten.cop
 def vectorize(graph: Graph, inputs: Sequence[Tensor], members: int) -> Graph:
     """An input has the members as an added first dimension, or else is shared by them. Outputs are all stacked."""
     recorder = Recorder(inputs)
-    with torch.no_grad(), warnings.catch_warnings(), recorder:
-        warnings.filterwarnings("ignore", "There is a performance drop")
+    with torch.no_grad(), recorder:
         outputs = _Replay(graph, inputs, members, recorder).run()
     return recorder.graph(outputs)
 
@@ -78,10 +78,10 @@ class _Replay:
         if not stacked:
             args, kwargs = substitute((call.args, call.kwargs), Value, self._tensors.__getitem__)
             return op(*args, **kwargs)
-        try:
-            return self._vmap(call)
-        except (RuntimeError, ValueError):
-            return self._member_by_member(call)
+        if _vmap_knows(_VIEWS_FOR_VMAP.get(op, op)):
+            with suppress(RuntimeError, ValueError):
+                return self._vmap(call)
+        return self._member_by_member(call)
 
     def _has_rule(self, call: Call) -> bool:
         if "pool2d" in call.op.__name__:
@@ -146,6 +146,13 @@ class _Replay:
     def _stacked(self, value: Value) -> Tensor:
         tensor = self._tensors[value]
         return tensor if self._is_stacked(value) else tensor.expand(self._members, *value.shape)
+
+
+@cache
+def _vmap_knows(op: Any) -> bool:
+    """For any other operation vmap loops over the members too, but prints a warning."""
+    keys = ("FuncTorchBatched", "FuncTorchBatchedDecomposition")
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
 
 
 def _as_recorded(value: Value, tensor: Tensor) -> Tensor:
