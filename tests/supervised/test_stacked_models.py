@@ -300,9 +300,10 @@ def test_dict_batches_and_a_models_own_loss():
     assert_stacks(OwnLoss(), Records(lambda x, y: {"features": x, "label": int(y), "scale": x[0], "unused": 1}))
 
 
-def test_random_augmentation_draws_from_each_clients_own_generators():
+@pytest.mark.parametrize("layer", [nn.Dropout(), nn.Tanh()])
+def test_random_augmentation_draws_from_each_clients_own_generators(layer):
     augmented = Records(lambda x, y: (x * random.random() + torch.randn(6) + np.random.rand(), y))
-    assert_stacks(mlp(nn.Dropout()), augmented)
+    assert_stacks(mlp(layer), augmented, epochs=3)
 
 
 def test_examples_of_another_shape_get_the_ordinary_loop():

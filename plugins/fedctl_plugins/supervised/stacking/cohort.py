@@ -22,7 +22,7 @@ from .updates import Update, extra_copies, is_stackable, update_key
 from .workspace import Workspace
 
 _TRIAL_EXAMPLES = 64
-_MOST_UNRECORDED_STEPS = 0.5
+_MOST_UNRECORDED_STEPS = 1 / 3
 
 
 class Stacker:
@@ -41,7 +41,7 @@ class Stacker:
         batch_size = min(recipe.batch_size, int(np.max(shard_sizes, initial=len(data))))
         if cohort_size is None:
             if self._short.unrecorded_share > _MOST_UNRECORDED_STEPS:
-                raise UnstackableError("most batches are short, and their sizes vary")
+                raise UnstackableError("many batches are short, and their sizes vary")
             check_size(sum(tensor.nbytes for tensor in params.flats + params.fixed_flats), device)
         [examples] = load_batches(data.dataset, [data.indices[:_TRIAL_EXAMPLES]], device)
         self._compiler = Compiler(client.module, recipe.objective, examples, device)
@@ -89,7 +89,7 @@ class Stacker:
                 stream.capture()
 
         space.losses.zero_()
-        fed = feed(turns, moves, [place for _, place, _ in steps], self._compiler.examples, self._streams)
+        fed = feed(turns, moves, [place for _, place, _ in steps], self._compiler, self._streams)
         with torch.inference_mode():
             for (number, start, stop, batch_size), (step, _, loss_sums) in zip(fed, steps, strict=True):
                 losses = updates[start].apply(step, start, stop, number)

@@ -1,7 +1,8 @@
 """Builds the stacked step for each shape of cohort, and proves every one against ordinary autograd."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -71,23 +72,30 @@ class Compiler:
 
     def unrecorded(self, inputs: Sequence[Tensor], sinks: Sequence[Tensor], streams: Sequence[Stream]) -> Step:
         """A `Program` for one member and any batch size, which runs ordinary autograd."""
-        own = [tensor.detach() for tensor in self.state.values()]
-        state = [tensor[0] for tensor in inputs[: len(own)]]
-        parts = (tensor[0] for tensor in inputs[len(own) + len(self.frozen) :])
+        state = [tensor[0] for tensor in inputs[: len(self.state)]]
+        parts = (tensor[0] for tensor in inputs[len(self.state) + len(self.frozen) :])
         batch = substitute(self.examples, Tensor, lambda _: next(parts))
-        first_buffer = len(self._parameters)
 
         def step(keep: float, scale: float) -> Tensor:
-            with torch.inference_mode(False), streams[0].installed():
-                torch._foreach_copy_(own, state)
+            with torch.inference_mode(False), streams[0].installed(), self._borrowing(state):
                 loss, gradients = self._differentiate(batch)
             self._check_trained(gradients)
-            for tensor, buffer in zip(state[first_buffer:], own[first_buffer:], strict=True):
-                tensor.copy_(buffer)
             accumulate(list(sinks), [gradient.unsqueeze(0) for gradient in gradients.values()], keep, scale)
             return loss.unsqueeze(0)
 
         return step
+
+    @contextmanager
+    def _borrowing(self, state: Sequence[Tensor]) -> Iterator[None]:
+        """Point the module at other memory."""
+        own = [tensor.data for tensor in self.state.values()]
+        for tensor, data in zip(self.state.values(), state, strict=True):
+            tensor.data = data
+        try:
+            yield
+        finally:
+            for tensor, data in zip(self.state.values(), own, strict=True):
+                tensor.data = data
 
     def _check_trained(self, gradients: dict[str, Tensor]) -> None:
         if list(gradients) != self.trained:

@@ -1,7 +1,7 @@
 """Puts each step's examples where the stacked step reads them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +11,12 @@ from torch import Tensor
 from ..batches import load_batches, plain_tensors
 from ..trees import leaves
 from ..turn import Turn
+from .compiler import Compiler
 from .graph import UnstackableError
 from .streams import Stream
+
+Places = Sequence[list[Tensor]]
+_BATCHES_AHEAD = 8
 
 
 class Move(NamedTuple):
@@ -30,19 +34,33 @@ def runs_user_code(turns: Sequence[Turn]) -> bool:
 
 
 def feed(
-    turns: Sequence[Turn], moves: Sequence[Move], places: Sequence[list[Tensor]], examples: Any, streams: list[Stream]
+    turns: Sequence[Turn], moves: Sequence[Move], places: Places, compiler: Compiler, streams: Sequence[Stream]
 ) -> Iterator[Move]:
     """Yield each move once its place holds its examples."""
-    dataset = turns[0].data.dataset
+    dataset, form = turns[0].data.dataset, _form(compiler.examples)
     tensors = plain_tensors(dataset)
-    if tensors is None or any(turn.data.dataset is not dataset for turn in turns):
-        return _member_by_member(turns, moves, places, _form(examples), streams)
-    _check_form(list(tensors), _form(examples))
-    return _all_at_once(tensors, turns, moves, places)
+    if tensors is not None and all(turn.data.dataset is dataset for turn in turns):
+        _check_form(tensors, form)
+        return _all_at_once(tensors, turns, moves, places)
+    loaders = [load_batches(turn.data.dataset, turn.batches, compiler.device) for turn in turns]
+    if runs_user_code(turns):
+        # Changing generators is slow, but reading ahead would reorder the draws of the dataset and the model.
+        ahead = 1 if compiler.draws_random_numbers else _BATCHES_AHEAD
+        loaders = [_drawing_from(stream, loader, ahead) for stream, loader in zip(streams, loaders, strict=False)]
+    return _member_by_member(loaders, moves, places, form)
+
+
+def _drawing_from(stream: Stream, loader: Iterator[Any], ahead: int) -> Iterator[Any]:
+    while True:
+        with stream.installed():
+            batches = list(islice(loader, ahead))
+        if not batches:
+            return
+        yield from batches
 
 
 def _all_at_once(
-    tensors: Sequence[Tensor], turns: Sequence[Turn], moves: Sequence[Move], places: Sequence[list[Tensor]]
+    tensors: Sequence[Tensor], turns: Sequence[Turn], moves: Sequence[Move], places: Places
 ) -> Iterator[Move]:
     rows = np.concatenate([turn.batches[move.number] for move in moves for turn in turns[move.start : move.stop]])
     indices = torch.from_numpy(rows).to(tensors[0].device).split_with_sizes([place[0].shape[0] for place in places])
@@ -56,19 +74,12 @@ def _all_at_once(
         yield move
 
 
-def _member_by_member(
-    turns: Sequence[Turn], moves: Sequence[Move], places: Sequence[list[Tensor]], form: Any, streams: list[Stream]
-) -> Iterator[Move]:
-    loaders = [load_batches(turn.data.dataset, turn.batches, places[0][0].device) for turn in turns]
-    may_be_random = runs_user_code(turns)
+def _member_by_member(loaders: list[Iterator[Any]], moves: Sequence[Move], places: Places, form: Any) -> Iterator[Move]:
     for move, place in zip(moves, places, strict=True):
-        batches = []
-        for row in range(move.start, move.stop):
-            with streams[row].installed() if may_be_random else nullcontext():
-                batch = next(loaders[row])
+        batches = [next(loader) for loader in loaders[move.start : move.stop]]
+        for batch in batches:
             _check_form(batch, form)
-            batches.append(leaves(batch))
-        for target, parts in zip(place, zip(*batches, strict=True), strict=True):
+        for target, parts in zip(place, zip(*map(leaves, batches), strict=True), strict=True):
             torch.cat(parts, out=target)
         yield move
 

@@ -82,7 +82,7 @@ class _Fingerprint:
         python_state, numpy_state = python_generator_states()
         self.facts: dict[str, Any] = {
             "Python's random generator": python_state,
-            "NumPy's random generator": (numpy_state[1].tobytes(), *numpy_state[2:]),
+            "NumPy's random generator": numpy_state,
         }
         for name, root in roots.items():
             self._visit(name, root, 0)

@@ -57,7 +57,9 @@ def default_generator(device: torch.device) -> torch.Generator:
 
 
 def python_generator_states() -> tuple[Any, Any]:
-    return random.getstate(), np.random.get_state()
+    numpy_state: Any = np.random.get_state()
+    kind, words, *rest = numpy_state
+    return random.getstate(), (kind, words.tolist(), *rest)  # NumPy restores a list far faster than an array
 
 
 @cache
