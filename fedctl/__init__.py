@@ -10,25 +10,33 @@ if TYPE_CHECKING:
     from fedctl.aggregation import Aggregator as Aggregator
     from fedctl.aggregation import MetricsMean as MetricsMean
     from fedctl.aggregation import WeightedMean as WeightedMean
-    from fedctl.api import Result as Result
     from fedctl.api import resume as resume
     from fedctl.api import run as run
+    from fedctl.backlog import Backlog as Backlog
     from fedctl.components import ClientCount as ClientCount
     from fedctl.components import Component as Component
     from fedctl.components import InputPath as InputPath
     from fedctl.components import Kind as Kind
+    from fedctl.conditions import IdleClients as IdleClients
     from fedctl.controller import ModelController as ModelController
     from fedctl.data import Examples as Examples
+    from fedctl.data import iid as iid
+    from fedctl.document import differences as differences
+    from fedctl.document import parse_settings as parse_settings
     from fedctl.errors import JobCancelledError as JobCancelledError
     from fedctl.errors import JobError as JobError
     from fedctl.errors import Problem as Problem
     from fedctl.errors import SpecError as SpecError
     from fedctl.errors import check_non_negative_int as check_non_negative_int
     from fedctl.errors import missing_extra as missing_extra
+    from fedctl.errors import suggestion as suggestion
     from fedctl.events import Event as Event
     from fedctl.executor import Executor as Executor
     from fedctl.executor import ExecutorContext as ExecutorContext
     from fedctl.hookspecs import hookimpl as hookimpl
+    from fedctl.hoststate import borrowed_generators as borrowed_generators
+    from fedctl.jobcode import JobCode as JobCode
+    from fedctl.jobrun import Result as Result
     from fedctl.layout import Layout as Layout
     from fedctl.layout import Role as Role
     from fedctl.local.executor import LocalExecutor as LocalExecutor
@@ -40,11 +48,14 @@ if TYPE_CHECKING:
     from fedctl.participant import Shard as Shard
     from fedctl.plan import Plan as Plan
     from fedctl.plan import make_plan as make_plan
+    from fedctl.population import ClientInfo as ClientInfo
+    from fedctl.population import Population as Population
+    from fedctl.population import Roster as Roster
     from fedctl.registry import Registry as Registry
-    from fedctl.roster import ClientInfo as ClientInfo
-    from fedctl.roster import Population as Population
-    from fedctl.roster import Roster as Roster
+    from fedctl.resolver import Policy as Policy
     from fedctl.runtime import Runtime as Runtime
+    from fedctl.shipping import ship as ship
+    from fedctl.shipping import unship as unship
     from fedctl.spec import JobSpec as JobSpec
     from fedctl.store import Allocator as Allocator
     from fedctl.store import allocator_for as allocator_for
@@ -55,14 +66,20 @@ if TYPE_CHECKING:
     from fedctl.updates import checked_result as checked_result
     from fedctl.values import decode_value as decode_value
     from fedctl.values import encode_value as encode_value
+    from fedctl.workload import Workload as Workload
+    from fedctl.workload import derive_seed as derive_seed
 
 _MODULES = {
     "aggregation": "Aggregator MetricsMean WeightedMean",
-    "api": "Result resume run",
+    "api": "resume run",
+    "jobrun": "Result",
+    "backlog": "Backlog",
+    "conditions": "IdleClients",
     "components": "ClientCount Component InputPath Kind",
     "controller": "ModelController",
-    "data": "Examples",
-    "errors": "JobCancelledError JobError Problem SpecError check_non_negative_int missing_extra",
+    "data": "Examples iid",
+    "document": "differences parse_settings",
+    "errors": "suggestion JobCancelledError JobError Problem SpecError check_non_negative_int missing_extra",
     "events": "Event",
     "executor": "Executor ExecutorContext",
     "hookspecs": "hookimpl",
@@ -74,7 +91,12 @@ _MODULES = {
     "participant": "Client Shard",
     "plan": "Plan make_plan",
     "registry": "Registry",
-    "roster": "ClientInfo Population Roster",
+    "population": "ClientInfo Population Roster",
+    "resolver": "Policy",
+    "workload": "Workload derive_seed",
+    "shipping": "ship unship",
+    "hoststate": "borrowed_generators",
+    "jobcode": "JobCode",
     "runtime": "Runtime",
     "spec": "JobSpec",
     "store": "Allocator allocator_for",

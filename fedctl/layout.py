@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Collection, Iterable, Mapping
 from enum import StrEnum
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -58,7 +58,7 @@ class Slot(NamedTuple):
 class Layout:
     """An immutable map from names to slots. Build one with ``of``; equal layouts are then one object."""
 
-    _interned: weakref.WeakValueDictionary[tuple[Entry, ...], "Layout"] = weakref.WeakValueDictionary()
+    _interned: ClassVar[weakref.WeakValueDictionary[tuple[Entry, ...], "Layout"]] = weakref.WeakValueDictionary()
 
     def __init__(self, entries: tuple[Entry, ...]) -> None:
         self.entries = entries
@@ -131,7 +131,7 @@ class Layout:
         return None
 
     def to_json(self) -> list[list[Any]]:
-        return [[e.name, list(e.shape), str(e.dtype).removeprefix("torch."), e.role, e.tied_to] for e in self.entries]
+        return [[e.name, list(e.shape), str(e.dtype)[len("torch.") :], str(e.role), e.tied_to] for e in self.entries]
 
     @classmethod
     def from_json(cls, rows: list[list[Any]]) -> "Layout":

@@ -110,10 +110,17 @@ class Params(TensorMap):
 
     def lerp(self, end: Operand, weight: float) -> Self:
         """``(1 - weight) * self + weight * end``."""
+        return self._lerp(end, float(weight), in_place=False)
+
+    def lerp_(self, end: Operand, weight: float) -> Self:
+        self._become(self._lerp(end, float(weight), in_place=True))
+        return self
+
+    def _lerp(self, end: Operand, weight: float, in_place: bool) -> Self:
         right = self._aligned(end)
         if self._ends is not None or right._ends is not None:
             return (self * (1 - weight)).add_(right, weight)
-        out, targets = self._target(in_place=False)
+        out, targets = self._target(in_place)
         for group, ours, theirs, target in zip(self._layout.groups, self.flats, right.flats, targets, strict=True):
             if group.role is Role.WEIGHT:
                 torch.lerp(ours, theirs.to(ours.dtype), weight, out=target)

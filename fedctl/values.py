@@ -67,7 +67,7 @@ class _Encoder:
         self.stores: dict[Store, int] = {}
 
     def encode(self, value: Any) -> Any:
-        if type(value) in _SCALARS:
+        if value is None or isinstance(value, str | int | float):
             return value
         if isinstance(value, list):
             return [self.encode(item) for item in value]
@@ -146,6 +146,12 @@ def from_tensors(tensors: Mapping[str, Tensor], allocator: Allocator | None = No
     document = json.loads(tensors[_DOCUMENT].numpy().tobytes())
     layouts = [Layout.from_json(rows) for rows in document["layouts"]]
     return _Decoder(tensors, layouts, allocator or allocator_for(torch.device("cpu"))).decode(document["value"])
+
+
+def plain_part(tensors: Mapping[str, Tensor], key: str) -> Any:
+    """One entry of an encoded dict, which must hold no ``Params``, without decoding the rest."""
+    pairs = json.loads(tensors[_DOCUMENT].numpy().tobytes())["value"]["dict"]
+    return _Decoder(tensors, [], allocator_for(torch.device("cpu"))).decode(dict(pairs)[key])
 
 
 def encode_value(value: Any, where: str = "value") -> bytes:

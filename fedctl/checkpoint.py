@@ -1,0 +1,127 @@
+"""Writes checkpoints and models off the job's thread, and reads back the newest whole checkpoint."""
+
+import json
+import time
+import zlib
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from fedctl.capture import Capture
+from fedctl.errors import JobError, SpecError
+from fedctl.events import EventLog
+from fedctl.executor import Executor
+from fedctl.hoststate import single_threaded
+from fedctl.rundir import RunDirectory, write_atomically
+from fedctl.spec import FORMAT_VERSION
+from fedctl.values import to_tensors
+
+_KEPT = 2
+_CAPTURE_SHARE = 0.01
+_WRITE_SHARE = 0.04
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
+    checksum = 0
+    for name, tensor in sorted(tensors.items()):
+        checksum = zlib.crc32(json.dumps([name, str(tensor.dtype), list(tensor.shape)]).encode(), checksum)
+        if tensor.numel():
+            checksum = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return f"{checksum:08x}"
+
+
+def checkpoint_files(run: Path) -> list[Path]:
+    """Newest first."""
+    return sorted((run / "checkpoint").glob("[0-9]*.safetensors"), reverse=True)
+
+
+def read_newest(run: Path) -> tuple[dict[str, Tensor] | None, list[str]]:
+    """The newest whole checkpoint, if any, and what was wrong with each newer one."""
+    damaged = []
+    for path in checkpoint_files(run):
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                metadata = file.metadata() or {}
+                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        except (safetensors.SafetensorError, OSError) as error:
+            damaged.append(f"{path} is not a whole checkpoint ({error})")
+            continue
+        if (version := metadata.get("format_version", "")).isdecimal() and int(version) > FORMAT_VERSION:
+            raise SpecError(f"{path} has format {version}; this release reads up to {FORMAT_VERSION}. Upgrade fedctl")
+        if metadata.get("crc32") == _checksum(tensors):
+            return tensors, damaged
+        damaged.append(f"{path} is not a whole checkpoint (its checksum is wrong)")
+    return None, damaged
+
+
+class Checkpointer:
+    """Keeps a recent capture in memory, so that an interrupted job can store its last round at once."""
+
+    def __init__(self, directory: RunDirectory, every_seconds: float, executor: Executor, events: EventLog) -> None:
+        self._directory, self._every, self._executor, self._events = directory, every_seconds, executor, events
+        self._writer = ThreadPoolExecutor(1, "fedctl-checkpoint")
+        self._writing: Future[tuple[int | None, float]] | None = None
+        self._unwritten: Capture | None = None
+        self._written_states: Mapping[int, bytes] | None = None
+        self._next_capture, self._next_write = 0.0, time.monotonic() + every_seconds
+
+    def between_rounds(self, capture: Callable[[], Capture], force: bool = False) -> None:
+        now = time.monotonic()
+        if self._writing and (self._writing.done() or not self._every):
+            self._finish_writing()
+        is_due = now >= self._next_write and self._writing is None if self._every else True
+        if is_due or force or now >= self._next_capture:
+            self._unwritten = capture()
+            self._next_capture = now + (time.monotonic() - now) / _CAPTURE_SHARE
+        if is_due and self._unwritten:
+            self._writing, self._unwritten = self._writer.submit(self._write, self._unwritten), None
+            self._next_write = now + self._every
+
+    def _finish_writing(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing is not None:
+            lines, seconds = writing.result()
+            self._next_write = max(self._next_write, time.monotonic() + seconds / _WRITE_SHARE)
+            if lines is not None:
+                self._events.emit("checkpoint_written", level="debug", rounds=lines, seconds=round(seconds, 6))
+
+    def close(self, final: Capture) -> None:
+        """Store the last round's checkpoint, and the final models."""
+        try:
+            self._finish_writing()
+        finally:
+            last, self._unwritten = self._unwritten or final, None
+            last.models, last.best = final.models, final.best
+            self._writing = self._writer.submit(self._write, last)
+            self._writer.shutdown()
+        self._finish_writing()
+
+    def _write(self, capture: Capture) -> tuple[int | None, float]:
+        start = time.monotonic()
+        try:
+            with single_threaded():
+                self._directory.write_models(capture.models, capture.best)
+                if capture.job is not None:
+                    self._write_checkpoint(capture, capture.job["history_lines"])
+        except (OSError, safetensors.SafetensorError) as error:
+            raise JobError(f"cannot write to {self._directory.path}: {error}") from None
+        return capture.job["history_lines"] if capture.job else None, time.monotonic() - start
+
+    def _write_checkpoint(self, capture: Capture, rounds: int) -> None:
+        tensors = to_tensors(capture.to_value())
+        metadata = {"format_version": str(FORMAT_VERSION), "crc32": _checksum(tensors)}
+        path = self._directory.path / "checkpoint" / f"{rounds:012d}.safetensors"
+        self._directory.sync_history()
+        write_atomically(path, lambda temporary: safetensors.torch.save_file(tensors, temporary, metadata))
+        files = checkpoint_files(self._directory.path)
+        kept = files[files.index(path) :][:_KEPT]  # any newer ones were found damaged on resume
+        for other in set(files) - set(kept):
+            other.unlink()
+        if self._written_states is not None:
+            self._executor.checkpointed(self._written_states)
+        self._written_states = capture.states if self._executor.wall_clock else None

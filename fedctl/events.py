@@ -1,0 +1,92 @@
+"""A job's events: written to ``events.jsonl``, passed to ``on_event`` hooks, and logged through structlog."""
+
+import contextlib
+import json
+import math
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import structlog
+
+from fedctl.registry import hooks_of
+
+_FLUSH_SECONDS = 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """``time`` is on the job clock, and ``elapsed`` in wall seconds. ``data`` depends on ``type``."""
+
+    type: str
+    job: str
+    level: str
+    round: int | None
+    time: float
+    elapsed: float
+    data: dict[str, Any]
+
+    @classmethod
+    def from_line(cls, line: str | bytes, job: str) -> "Event":
+        data = json.loads(line)
+        common = {key: data.pop(key) for key in ("level", "round", "time", "elapsed")}
+        return cls(type=data.pop("event"), job=job, data=data, **common)
+
+
+def finite(value: Any) -> Any:
+    """A value fit for strict JSON, which has no NaN or infinity."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(item) for item in value]
+    return finite(value.tolist()) if hasattr(value, "tolist") else value
+
+
+class EventLog:
+    def __init__(self, path: Path, job: str, plugins: Iterable[object]) -> None:
+        self._file = path.open("a", encoding="utf-8")
+        self._job = job
+        self._listeners = [hook for plugin in plugins if (hook := hooks_of(plugin).get("on_event"))]
+        # Unconfigured, structlog would print every task to the host's standard output.
+        self._host = structlog.get_logger("fedctl").bind(job=job) if structlog.is_configured() else None
+        encoder = json.JSONEncoder(separators=(",", ":"), default=str)
+        self._render = structlog.processors.JSONRenderer(lambda record, **_: encoder.encode(record))
+        self.clock: Callable[[], tuple[int | None, float]] = lambda: (None, 0.0)
+        self.started = self._flushed = time.monotonic()
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self.started
+
+    def emit(self, event: str, level: str = "info", **data: Any) -> None:
+        (round_, now), wall = self.clock(), time.monotonic()
+        round_, elapsed = data.pop("round", round_), int((wall - self.started) * 1e6) / 1e6
+        record = {"event": event, "level": level, "round": round_, "time": now, "elapsed": elapsed, **data}
+        self._file.write(f"{self._render(None, level, record)!s}\n")
+        if level != "debug" or wall - self._flushed > _FLUSH_SECONDS:
+            self.flush()
+        if self._host is not None:
+            getattr(self._host, level, self._host.info)(event, round=round_, time=now, **data)
+        if self._listeners:
+            self._tell(Event(event, self._job, level, round_, now, elapsed, data))
+
+    def _tell(self, event: Event) -> None:
+        for listener in self._listeners:
+            try:
+                listener.function(*[event for _ in listener.argnames])
+            except Exception as error:
+                self._listeners = [other for other in self._listeners if other is not listener]
+                message = f"{listener.function.__qualname__} failed, and gets no more events: {error!r}"
+                self.emit("log", level="warning", message=message)
+
+    def flush(self) -> None:
+        self._file.flush()
+        self._flushed = time.monotonic()
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # a full disk has already failed the job
+            self._file.close()

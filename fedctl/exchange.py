@@ -1,0 +1,192 @@
+"""What a workflow's sends and receives mean: quorums, callbacks, the error policy, and their events."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedctl.aggregation import MetricsMean
+from fedctl.errors import JobError
+from fedctl.events import EventLog
+from fedctl.hooks import Hooks
+from fedctl.model import FLModel
+from fedctl.scheduler import TIMED_OUT, InFlight, Scheduler
+from fedctl.tasks import Outcome
+from fedctl.updates import size_of
+
+Callback = Callable[[FLModel], Any]
+_MAX_FAILURES_IN_A_ROW = 1000
+
+
+@dataclass(slots=True)
+class Batch:
+    """The tasks of one send. ``needed`` counts down the good results until the rest are let go."""
+
+    needed: int
+    callback: Callback | None
+    open: dict[int, None] = field(default_factory=dict)
+
+
+@dataclass
+class Tally:
+    """What has come of the job's tasks."""
+
+    results: int = 0
+    failed: int = 0
+    lost: int = 0
+    empty: int = 0
+    in_a_row: int = 0
+    last_problem: str = ""
+
+
+class Exchange:
+    def __init__(
+        self, scheduler: Scheduler, hooks: Hooks, events: EventLog, skip_errors: bool, round_now: Callable[[], int]
+    ) -> None:
+        self.scheduler, self._hooks, self._events = scheduler, hooks, events
+        self._skip_errors, self._round_now = skip_errors, round_now
+        self.batches: dict[int, Batch] = {}
+        self.unread: deque[tuple[InFlight, FLModel]] = deque()  # ended while the workflow waited for others
+        self.tally = Tally()
+        self.train_metrics = MetricsMean()
+
+    def send(
+        self,
+        name: str,
+        model: FLModel,
+        targets: Sequence[int],
+        min_responses: int | None,
+        timeout: float,
+        callback: Callback | None,
+        prepare: Callable[[FLModel], FLModel],
+    ) -> Batch:
+        """``model`` is already the engine's own; ``prepare`` makes it so again after a hook has changed it."""
+        batch, batch_id = Batch(min_responses or len(targets), callback), self.scheduler.next_id
+        round_, nbytes = self._round_now(), size_of(model)
+        for index in targets:
+            sent = model
+            if self._hooks.has_before_send:
+                sent = model.snapshot()
+                self._hooks.call("before_send", task_name=name, client=self.scheduler.roster.names[index], model=sent)
+                nbytes = size_of(sent := prepare(sent))
+            task = self.scheduler.send(name, index, sent, round_, timeout, batch_id)
+            batch.open[task.id] = None
+            self._events.emit("task_sent", level="debug", task=task.id, name=name, client=task.client, bytes=nbytes)
+        if targets:
+            self.batches[batch_id] = batch
+        self.scheduler.start_at_once()
+        return batch
+
+    def wait_for(self, batch: Batch) -> None:
+        while batch.open:
+            self._advance(more_coming=False)
+
+    def drain_callbacks(self) -> None:
+        while self.has_callbacks():
+            self._advance(more_coming=False)
+
+    def has_callbacks(self) -> bool:
+        return any(batch.callback for batch in self.batches.values())
+
+    def _advance(self, more_coming: bool) -> None:
+        task = self.scheduler.next_end(more_coming=more_coming)
+        assert task is not None
+        has_callback = self.batches[task.batch].callback is not None
+        result = self._deliver(task)
+        if not has_callback:
+            self.unread.append((task, result))
+
+    def receive(self, timeout: float | None) -> FLModel | None:
+        if self.unread:
+            task, result = self.unread.popleft()
+            result.staleness = self._round_now() - task.round
+            return result
+        if timeout is None and not self.scheduler.tasks:
+            raise JobError("receive() would wait for ever: no task is in flight. Send one first, or give a timeout")
+        ended = self.scheduler.next_end(math.inf if timeout is None else self.scheduler.now + timeout)
+        return None if ended is None else self._deliver(ended)
+
+    def _deliver(self, task: InFlight) -> FLModel:
+        outcome, batch, sent = task.outcome, self.batches[task.batch], task.model
+        assert outcome is not None
+        task.outcome = None  # so that the result's memory is the workflow's alone
+        result = outcome.result or FLModel()
+        result.client, result.staleness, result.error = task.client, self._round_now() - task.round, outcome.error
+        result.start_round, result.total_rounds = sent.start_round, sent.total_rounds
+        result.current_round, result._base = sent.current_round, sent.params
+        result.meta["client_name"] = task.client
+        self.log_notes(outcome, task.client)
+        del batch.open[task.id]
+        if outcome.error is None:
+            self._count_result(task, result, outcome.nbytes)
+        else:
+            self._count_failure(task, outcome)
+        if self._hooks.has_after_receive:
+            self._hooks.call("after_receive", task_name=task.task_name, result=result)
+        batch.needed -= result.error is None
+        if batch.needed == 0:
+            self.let_go(batch, "the quorum was met without it")
+        if not batch.open:
+            del self.batches[task.batch]
+        if batch.callback is not None and result.error is None:
+            batch.callback(result)
+        return result
+
+    def let_go(self, batch: Batch, reason: str) -> None:
+        for task in map(self.scheduler.tasks.__getitem__, batch.open):
+            self.scheduler.remove(task)
+            self._events.emit("task_abandoned", level="debug", task=task.id, client=task.client, reason=reason)
+        batch.open.clear()
+
+    def log_notes(self, outcome: Outcome, client: str | None) -> None:
+        for level, message in outcome.notes:
+            self._events.emit("log", level=level, message=message, client=client)
+
+    def _count_result(self, task: InFlight, result: FLModel, nbytes: int) -> None:
+        if task.task_name == "train":
+            self.train_metrics.add(result.metrics, result.num_samples)
+        if result.num_samples or task.task_name != "train":
+            self.tally.results += 1
+            self.tally.in_a_row = 0
+        else:
+            self.tally.empty += 1
+            self._note_no_progress(f"{task.client} had no data")
+        self._events.emit(
+            "result_received",
+            level="debug",
+            task=task.id,
+            client=task.client,
+            staleness=result.staleness,
+            num_samples=result.num_samples,
+            bytes=nbytes,
+        )
+
+    def _count_failure(self, task: InFlight, outcome: Outcome) -> None:
+        lost = outcome.fault == "lost"
+        message = f"{task.client} failed in round {task.round} on the task {task.task_name!r}:\n{outcome.error}"
+        fails_job = outcome.fault == "fatal" or not (lost or self._skip_errors)
+        self._events.emit(
+            "task_lost" if lost else "task_failed",
+            level="debug" if lost or fails_job else "warning",
+            task=task.id,
+            client=task.client,
+            error=outcome.error,
+        )
+        if fails_job:
+            raise JobError(message)
+        self.tally.lost += lost
+        self.tally.failed += not lost
+        # A whole round's stragglers time out together, which is one event and not a run of failures.
+        if outcome.error != TIMED_OUT or not self.batches[task.batch].open:
+            self._note_no_progress(message)
+
+    def _note_no_progress(self, problem: str) -> None:
+        self.tally.in_a_row += 1
+        self.tally.last_problem = problem
+        if self.tally.in_a_row >= _MAX_FAILURES_IN_A_ROW:
+            raise JobError(f"the last {_MAX_FAILURES_IN_A_ROW} tasks gave no usable result. The last: {problem}")
+
+    def check_something_came(self) -> None:
+        if self.tally.in_a_row and not self.tally.results:
+            raise JobError(f"no task gave a usable result. The last: {self.tally.last_problem}")

@@ -1,0 +1,51 @@
+"""Keeps a job from disturbing the process that hosts it."""
+
+import contextlib
+import ctypes
+import functools
+import random
+import threading
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+
+# The global generators are one per process, so jobs that borrow them take turns.
+_generators_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def borrowed_generators() -> Iterator[None]:
+    """Run users' code in this process, then put back the global generators and torch's thread count."""
+    with _generators_lock:
+        saved = torch.get_rng_state(), np.random.get_state(), random.getstate(), torch.get_num_threads()
+        try:
+            yield
+        finally:
+            torch.set_rng_state(saved[0])
+            np.random.set_state(saved[1])
+            random.setstate(saved[2])
+            if torch.get_num_threads() != saved[3]:
+                torch.set_num_threads(saved[3])
+
+
+@functools.cache
+def _thread_setter(name: str) -> Callable[[int], int]:
+    return getattr(ctypes.CDLL(torch._C.__file__), name, lambda _: 0)
+
+
+@contextlib.contextmanager
+def single_threaded() -> Iterator[None]:
+    """Keep this thread's tensor work off the workers' cores, where OpenMP's helpers would spin.
+
+    ``torch.set_num_threads`` would change the whole process; these two calls change only the calling thread.
+    """
+    threads = torch.get_num_threads()
+    set_openmp, set_mkl = _thread_setter("omp_set_num_threads"), _thread_setter("MKL_Set_Num_Threads_Local")
+    set_openmp(1)
+    mkl_threads = set_mkl(1)
+    try:
+        yield
+    finally:
+        set_openmp(threads)
+        set_mkl(mkl_threads)

@@ -1,0 +1,244 @@
+"""One run of a job, from its directory to its summary."""
+
+import contextlib
+import platform
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from fedctl.capture import capture, check_same_job, restore
+from fedctl.checkpoint import read_newest
+from fedctl.document import apply_settings
+from fedctl.errors import JobCancelledError, JobError, SpecError
+from fedctl.events import EventLog
+from fedctl.executor import ExecutorContext
+from fedctl.hoststate import single_threaded
+from fedctl.local.process import WorkerProcess, usable_cores
+from fedctl.model import FLModel
+from fedctl.plan import Plan, make_plan
+from fedctl.progress import GoalReached
+from fedctl.resolver import Policy, jsonable
+from fedctl.rundir import RunDirectory
+from fedctl.session import Session
+from fedctl.spec import FORMAT_VERSION
+from fedctl.values import from_tensors, plain_part
+
+
+@dataclass
+class Result:
+    """``model`` is the last one saved, ``history`` the lines of history.jsonl, and ``path`` the run directory."""
+
+    model: FLModel
+    history: list[dict[str, Any]]
+    path: Path
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The last round's."""
+        return self.history[-1]["metrics"] if self.history else {}
+
+
+class _Cancelled(BaseException):
+    """Not an Exception, so that a workflow cannot swallow it."""
+
+
+class JobRun:
+    """Owns a plan and a locked directory. Call ``execute`` once, on any thread; it releases both."""
+
+    def __init__(self, plan: Plan, directory: RunDirectory) -> None:
+        self.plan, self.directory = plan, directory
+        self.core_share: Callable[[], int | None] = lambda: None
+        self.spare: WorkerProcess | None = None
+        self._checkpoint: dict[str, Tensor] | None = None
+        self._damaged: list[str] | None = None  # a list when resuming
+        self._session: Session | None = None
+        self._cancelled = False
+        self.in_user_code = False  # and not yet storing the results
+        self.summary: dict[str, Any] | None = None
+
+    @classmethod
+    def new(cls, plan: Plan, output: Path | None = None, root: Path = Path("runs")) -> Self:
+        with contextlib.ExitStack() as undo:
+            undo.callback(plan.close)
+            directory = RunDirectory.create(output) if output else RunDirectory.create_under(root, plan.spec.name)
+            undo.callback(directory.close)
+            directory.write_json("job.json", plan.document)
+            undo.pop_all()
+        return cls(plan, directory)
+
+    @classmethod
+    def resumed(
+        cls,
+        path: Path,
+        settings: Mapping[str, Any] | None = None,
+        plugins: Sequence[object] = (),
+        policy: Policy | None = None,
+        base: Path | None = None,
+    ) -> Self:
+        """Raises SpecError, having changed nothing, if the run cannot be continued."""
+        with contextlib.ExitStack() as undo:
+            directory = RunDirectory.reopen(path)
+            undo.callback(directory.close)
+            plan = make_plan(directory.path, settings, base=base, plugins=plugins, policy=policy)
+            undo.callback(plan.close)
+            if not plan.workflow.resumable:
+                raise SpecError(
+                    f"the workflow {plan.document['workflow']['type']!r} does not set resumable = True, "
+                    "so what it keeps between rounds may not be in a checkpoint"
+                )
+            self = cls(plan, directory)
+            self._checkpoint, self._damaged = read_newest(directory.path)
+            if self._checkpoint is not None:
+                check_same_job(plain_part(self._checkpoint, "spec"), plan.document)
+                if (needed := plain_part(self._checkpoint, "history_lines")) > len(directory.history):
+                    raise SpecError(f"{directory.path / 'history.jsonl'} has lost some of its {needed} lines")
+            elif len(self._damaged) > 1:
+                raise SpecError("; ".join([*self._damaged, "delete them to start again from the beginning"]))
+            undo.pop_all()
+        return self
+
+    def cancel(self) -> None:
+        """From any thread, or a signal handler."""
+        self._cancelled = True
+        self.plan.executor.wake()
+
+    def _check_cancelled(self) -> None:
+        if self._cancelled:
+            raise _Cancelled
+
+    def execute(self) -> Result:
+        """Raises JobError, SpecError for what only a worker could find out, or the caller's KeyboardInterrupt."""
+        plan, directory = self.plan, self.directory
+        with contextlib.ExitStack() as stack:
+            stack.callback(plan.close)
+            stack.callback(directory.close)
+            stack.enter_context(single_threaded())
+            if self._damaged is not None:
+                directory.prepare_to_continue()
+            events = EventLog(directory.path / "events.jsonl", plan.spec.name, plan.plugins)
+            stack.callback(events.close)
+            stack.callback(self._forget_session, events)
+            failure = _failure_of(lambda: self._run(events))
+            self.in_user_code = False
+            failure = _first(failure, _failure_of(lambda: self._store(interrupted=failure is not None)))
+            failure = _first(failure, _failure_of(lambda: plan.executor.close(completed=failure is None)))
+            with contextlib.suppress(*([OSError] if failure else [])):
+                self._summarise(events, failure)
+            if isinstance(failure, JobError):
+                failure.path = directory.path
+            if failure is not None:
+                try:
+                    raise failure
+                finally:
+                    failure = None  # or it and this frame would keep each other, and models, alive
+            saved = self._session.shelf.saved.get(None) if self._session else None
+            model = FLModel() if saved is None else saved.with_params(saved.params and saved.params.to("cpu"))
+            return Result(model, directory.history, directory.path)
+
+    def _run(self, events: EventLog) -> None:
+        plan, workflow = self.plan, self.plan.workflow
+        self.in_user_code, resuming = True, self._damaged is not None
+        events.emit("job_started", path=str(self.directory.path), spec=plan.document, resumed=resuming)
+        self._check_cancelled()
+        session = self._session = self._open_session(events)
+        workflow.state = getattr(workflow, "state", {})
+        for message in self._damaged or ():
+            events.emit("log", level="warning", message=f"{message}; going back further")
+        if self._checkpoint is not None:
+            checkpoint, self._checkpoint = from_tensors(self._checkpoint, plan.executor.allocator), None
+            restore(session, checkpoint)
+            del checkpoint
+        elif resuming:
+            self.directory.truncate_history(0)
+        self.directory.write_json("job.json", plan.document)
+        if resuming:
+            events.emit("job_resumed", rounds=len(self.directory.history), next_task=session.scheduler.next_id)
+        events.clock = lambda: (session.progress.round_now(), session.scheduler.now)
+        workflow._running = session
+        with contextlib.suppress(GoalReached):
+            workflow.run()
+            if not session.progress.stopped:
+                session.exchange.drain_callbacks()
+        session.progress.finish()
+
+    def _open_session(self, events: EventLog) -> Session:
+        plan, path = self.plan, self.directory.path
+        context = ExecutorContext(
+            plan.spec, plan.document, plan.workload, path, usable_cores(), self.core_share, events.emit,
+            self._check_cancelled, self.spare,
+        )  # fmt: skip
+        try:
+            setup = plan.executor.start(context)
+        finally:
+            if context.spare is not None:
+                context.spare.close()
+        apply_settings(plan.document, jsonable(setup.resolved))
+        for level, message in setup.notes:
+            events.emit("log", level=level, message=message)
+        if setup.label_counts:
+            events.emit("data_partitioned", level="debug", label_counts=setup.label_counts)
+        return Session(plan, context, setup, self.directory, events)
+
+    def _store(self, interrupted: bool) -> None:
+        if (session := self._session) is not None:
+            try:
+                if interrupted:
+                    session.progress.record_interrupted()
+            finally:
+                session.progress.checkpointer.close(capture(session, None))
+
+    def _summarise(self, events: EventLog, failure: BaseException | None) -> None:
+        cancelled = isinstance(failure, JobCancelledError | KeyboardInterrupt)
+        history, session = self.directory.history, self._session
+        tally = vars(session.exchange.tally) if session else {}
+        summary = {
+            "format_version": FORMAT_VERSION,
+            "name": self.plan.spec.name,
+            "status": "cancelled" if cancelled else "failed" if failure else "completed",
+            "error": None if cancelled or failure is None else str(failure),
+            "resumable": self.plan.workflow.resumable,
+            "rounds": len(history),
+            "metrics": history[-1]["metrics"] if history else {},
+            "best": session and session.progress.goals.best,
+            "tasks": {outcome: tally.get(outcome, 0) for outcome in ("results", "failed", "lost", "empty")},
+            "versions": {
+                "fedctl": version("fedctl"),
+                "torch": str(torch.__version__),
+                "python": platform.python_version(),
+            },
+        }
+        self.summary = {**summary, "elapsed": round(events.elapsed, 3)}
+        self.directory.write_json("summary.json", self.summary)
+        events.emit("job_ended", **summary)
+
+    def _forget_session(self, events: EventLog) -> None:
+        """Break the cycles, so that the models go now and not at the next collection."""
+        session, self._session, self.plan.workflow._running = self._session, None, None
+        if session is not None:
+            for part in (session.progress, session.exchange, session.scheduler, session.shelf, session):
+                vars(part).clear()
+        vars(events).pop("clock")
+
+
+def _first(*failures: BaseException | None) -> BaseException | None:
+    return next((failure for failure in failures if failure is not None), None)
+
+
+def _failure_of(step: Callable[[], object]) -> BaseException | None:
+    try:
+        step()
+    except _Cancelled:
+        return JobCancelledError("the job was cancelled")
+    except (JobError, SpecError, KeyboardInterrupt) as error:
+        return error
+    except (Exception, SystemExit) as error:
+        failure = JobError(f"the job failed:\n{traceback.format_exc().rstrip()}")
+        failure.__cause__ = error
+        return failure
+    return None

@@ -1,0 +1,1 @@
+"""The `local` executor: worker processes over shared memory."""

@@ -1,0 +1,125 @@
+"""A worker process. The first one sets the job up and, where that is safe, forks the others from itself.
+
+They then share one import of torch, one copy of the data and one proof of the trainer's fast path.
+"""
+
+import contextlib
+import gc
+import multiprocessing.util
+import os
+import pickle
+import sys
+import threading
+import time
+import warnings
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from typing import NoReturn
+
+import torch
+
+from fedctl.errors import JobError, SpecError
+from fedctl.local.arena import Arena
+from fedctl.local.channel import WorkerChannel
+from fedctl.local.process import kill_group
+from fedctl.memory import cleanup_memory
+from fedctl.runtime import Runtime, describe_error
+from fedctl.shipping import unship
+
+_GRACE_SECONDS = 1.0
+
+
+def main(connection_descriptor: int, lifeline: int) -> NoReturn:
+    for descriptor in (connection_descriptor, lifeline):
+        os.set_inheritable(descriptor, False)
+    children: list[int] = []
+    _watch(lifeline, 2 * _GRACE_SECONDS, children)
+    torch.set_num_threads(1)
+    with contextlib.suppress(EOFError, ConnectionError):
+        _live(Connection(connection_descriptor), lifeline, children)
+    for child in children:
+        os.waitpid(child, 0)
+    # Let trainers' files flush and DataLoaders tidy up, but skip the interpreter's slow teardown.
+    gc.collect()
+    multiprocessing.util._exit_function()  # type: ignore[attr-defined]
+    kill_group(os.getpid())
+    os._exit(0)
+
+
+def _live(connection: Connection, lifeline: int, children: list[int]) -> None:
+    channel = WorkerChannel(connection, Arena(recv_handle(connection)))
+    code, shipped, only = pickle.loads(connection.recv_bytes())
+    os.chdir(code.base)
+    sys.path.append(str(code.base))
+    before = _threads_and_files()
+    gc.freeze()
+    try:
+        try:
+            runtime = Runtime(unship(shipped, code), allocator=channel.arena, only=only)
+        except Exception as error:
+            raise JobError(f"the job's code could not be loaded in a worker:\n{describe_error(error)}") from None
+        setup = runtime.set_up()
+    except (SpecError, JobError) as error:
+        channel.send((os.getpid(), error, False))
+        return
+    # A fork would share an open file's position and lose other threads, so either means starting each worker afresh.
+    forks = before is not None and _threads_and_files() == before and not torch.cuda.is_initialized()
+    channel.send((os.getpid(), setup, forks))
+    del setup
+    if forks:
+        channel = _fork_on_request(channel, children)
+        runtime.allocator = channel.arena
+        _watch(lifeline, _GRACE_SECONDS, children)
+        channel.send((os.getpid(), None, False))
+    # Otherwise a DataLoader's worker would hold the connection open, and hide this process's death from the host.
+    os.register_at_fork(after_in_child=channel.connection.close)
+    while True:
+        reply = _answer(channel, runtime)
+        channel.end_loans()
+        channel.connection.send_bytes(reply)
+
+
+def _answer(channel: WorkerChannel, runtime: Runtime) -> bytes:
+    returned, cohorts, clean = channel.receive()
+    for address in returned:
+        del channel.sent[address]
+    if clean:
+        cleanup_memory(cuda_empty_cache=True)
+        channel.arena.trim()
+    start = time.perf_counter()
+    outcomes = [outcome for cohort in cohorts for outcome in runtime.run(cohort)]
+    return channel.encode((outcomes, time.perf_counter() - start))
+
+
+def _fork_on_request(channel: WorkerChannel, children: list[int]) -> WorkerChannel:
+    """Returns only in a child, with its own channel."""
+    gc.freeze()  # or each child's collector would touch, and so copy, every page of objects
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # only by the watcher, which holds no lock
+    while True:
+        connection = Connection(recv_handle(channel.connection))
+        if child := os.fork():
+            children.append(child)
+            connection.close()
+            continue
+        os.setpgid(0, 0)
+        children.clear()
+        channel.connection.close()
+        return WorkerChannel(connection, Arena(channel.arena.descriptor))
+
+
+def _threads_and_files() -> tuple[int, int] | None:
+    """None where the system does not tell. The arena's own descriptors do not count."""
+    if sys.platform != "linux" or not hasattr(os, "fork") or not os.path.isdir("/proc/self/fd"):
+        return None
+    files = [os.path.realpath(entry.path) for entry in os.scandir("/proc/self/fd")]
+    return len(os.listdir("/proc/self/task")), sum("memfd:fedctl" not in file for file in files)
+
+
+def _watch(lifeline: int, grace: float, children: list[int]) -> None:
+    def wait_for_the_end() -> None:
+        os.read(lifeline, 1)
+        time.sleep(grace)
+        for pid in (*children, os.getpid()):
+            kill_group(pid)
+
+    threading.Thread(target=wait_for_the_end, daemon=True).start()

@@ -1,0 +1,249 @@
+"""A job checked as a whole, with its host-side parts built: all that is known before a worker starts."""
+
+import os
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, ValidationError
+
+from fedctl.controller import ModelController
+from fedctl.document import apply_settings, copied, join, merged, read_document
+from fedctl.errors import Problem, SpecError, suggestion
+from fedctl.executor import Executor
+from fedctl.jobcode import JobCode, import_path
+from fedctl.population import ClientNames, FixedDelay
+from fedctl.registry import Registry
+from fedctl.resolver import Policy, Resolved, Resolver, jsonable
+from fedctl.signatures import Option
+from fedctl.spec import ClientsSpec, JobSpec, problems_of
+from fedctl.workload import Workload
+
+SpecSource = str | os.PathLike[str] | Mapping[str, Any] | JobSpec
+_SECONDS = Option("reply_delay", Annotated[float, Field(ge=0)])
+
+
+@dataclass
+class Plan:
+    """Good for one run. ``document`` is the spec with every default written out."""
+
+    spec: JobSpec
+    document: dict[str, Any]
+    workload: Workload
+    workflow: ModelController
+    executor: Executor
+    delay: Any
+    offline: Any
+    sampler: Any
+    plugins: list[object]
+    memory_gc_rounds: int
+    import_failures: list[Problem] = field(default_factory=list)
+
+    def close(self) -> None:
+        """Forget the modules that were imported from beside the job file."""
+        self.workload.code.close()
+
+
+def make_plan(
+    source: SpecSource,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    base: Path | None = None,
+    plugins: Sequence[object] = (),
+    policy: Policy | None = None,
+) -> Plan:
+    """Raises SpecError with every problem in the job. ``base`` and ``plugins`` are the host's own."""
+    problems: list[Problem] = []
+    policy = policy or Policy()
+    if isinstance(source, JobSpec):
+        source = source.model_dump(exclude_unset=True)
+    if isinstance(source, Mapping):
+        written, folder = copied(source, problems), base or Path.cwd()
+    else:
+        path = Path(source) / "job.json" if Path(source).is_dir() else Path(source)
+        written, folder = copied(read_document(path), problems), base or path.parent
+    if not isinstance(written, dict):
+        raise SpecError("a job is a JSON object, with at least a workflow and clients")
+    apply_settings(written, settings or {})
+    if base is None and policy.trusted and isinstance(written.get("base"), str):
+        folder /= written["base"]
+    code = JobCode(folder.resolve())
+    try:
+        return _Planner(written, code, policy, problems).plan(plugins)
+    except BaseException:
+        code.close()
+        raise
+
+
+class _Planner:
+    def __init__(self, written: dict[str, Any], code: JobCode, policy: Policy, problems: list[Problem]) -> None:
+        self.written, self.code, self.problems = written, code, problems
+        clients = written.get("clients")
+        self.clients: dict[str, Any] = dict(clients) if isinstance(clients, dict | ClientsSpec) else {}
+        count, names = self.clients.get("count"), self.clients.get("names")
+        self.names = None
+        if isinstance(names, list) and all(isinstance(name, str) for name in names):
+            self.names = ClientNames(len(names), names)
+        elif type(count) is int and 0 < count < 2**31:
+            self.names = ClientNames(count)
+        self.resolver = Resolver(Registry(), code, policy, len(self.names) if self.names else None)
+        self.resolver.problems = problems
+        self.documents: dict[str, Any] = {}
+
+    def plan(self, host_plugins: Sequence[object]) -> Plan:
+        spec = None
+        try:
+            spec = JobSpec.model_validate(self.written)
+        except ValidationError as error:
+            self.problems += problems_of(error)
+        plugins = self._plugins(host_plugins)
+        workflow = self._part("workflow", "workflow") if "workflow" in self.written else None
+        controller = self._built(workflow, "workflow", ModelController)
+        executor = self._built(self._part("executor", "executor", "local"), "executor", Executor)
+        workload = self._workload(spec, data_is_here=not (executor and executor.wall_clock))
+        delay = self._delay()
+        offline = self._built(self._optional("offline", "clients.offline"), "clients.offline")
+        sampler = self._built(self._part("sampler", "clients.sampler", "uniform"), "clients.sampler")
+        if self.problems or not (spec and workflow and workload):
+            raise SpecError(self.problems)
+        document = self._document(spec)
+        gc_rounds, failures = workflow.engine_option or 0, self.resolver.import_failures
+        plan = Plan(
+            spec, document, workload, controller, executor, delay, offline, sampler, plugins, gc_rounds, failures
+        )
+        for part in (controller, executor, delay, offline, sampler, *plugins):
+            self.problems += part.check_job(plan) if hasattr(part, "check_job") else ()
+        if self.problems:
+            raise SpecError(self.problems)
+        return plan
+
+    def _document(self, spec: JobSpec) -> dict[str, Any]:
+        document = spec.model_dump(exclude={"clients": {"config"}})
+        document["clients"]["config"] = spec.clients.config
+        apply_settings(document, {**self.documents, "base": str(self.code.base)})
+        return dict(jsonable(document))
+
+    def _written(self, path: str, default: Any = None) -> Any:
+        section, _, key = path.rpartition(".")
+        return (self.clients if section else self.written).get(key, default)
+
+    def _part(self, kind: str, path: str, default: Any = None) -> Resolved | None:
+        if resolved := self.resolver.resolve(kind, self._written(path, default), path):
+            self.documents[path] = resolved.document
+        return resolved
+
+    def _optional(self, kind: str, path: str) -> Resolved | None:
+        return None if self._written(path) is None else self._part(kind, path)
+
+    def _parts(self, kind: str, path: str) -> dict[str, Resolved]:
+        items = self._written(path)
+        paths = {join(path, i): item for i, item in enumerate(items)} if isinstance(items, list) else {}
+        parts = {at: part for at, item in paths.items() if (part := self.resolver.resolve(kind, item, at))}
+        self.documents[path] = [part.document for part in parts.values()]
+        return parts
+
+    def _built(self, resolved: Resolved | None, path: str, expected: type = object) -> Any:
+        if resolved is None:
+            return None
+        try:
+            built = resolved.component.build()
+        except SpecError as error:
+            self.problems += [Problem(join(path, at) if at else path, message) for at, message in error.errors]
+        except (ValueError, TypeError) as error:
+            self.problems.append(Problem(path, str(error)))
+        except Exception:
+            self.problems.append(Problem(path, f"building it failed:\n{traceback.format_exc().rstrip()}"))
+        else:
+            if isinstance(built, expected):
+                return built
+            self.problems.append(Problem(path, f"a {type(built).__name__} is not a fedctl.{expected.__name__}"))
+        return None
+
+    def _plugins(self, host_plugins: Sequence[object]) -> list[object]:
+        for plugin in host_plugins:
+            self._include(plugin, "plugins", "the host")
+        parts = self._parts("plugin", "plugins")
+        listed = {path: plugin for path, part in parts.items() if (plugin := self._built(part, path)) is not None}
+        for path, plugin in listed.items():
+            self._include(plugin, path, self.resolver.registry.origin_of(parts[path].document["type"]))
+        # pluggy calls the last one first, and the host must be able to overrule a job.
+        return [*listed.values(), *host_plugins]
+
+    def _include(self, plugin: object, path: str, origin: str) -> None:
+        try:
+            self.resolver.registry.include(plugin, origin)
+        except ValueError as error:
+            self.problems.append(Problem(path, f"{import_path(type(plugin))} of {origin}: {error}"))
+
+    def _delay(self) -> Any:
+        path = "clients.reply_delay"
+        written = self._written(path, 0)
+        if not isinstance(written, int | float | list):
+            return self._built(self._part("delay", path), path)
+        if isinstance(written, list) and self.names and len(written) != len(self.names):
+            self.problems.append(Problem(path, f"has {len(written)} entries, but there are {len(self.names)} clients"))
+        for i, seconds in enumerate(written if isinstance(written, list) else [written]):
+            try:
+                _SECONDS.validate(seconds)
+            except ValidationError as error:
+                at = join(path, i) if isinstance(written, list) else path
+                self.problems += [Problem(at, message) for _, message in problems_of(error)]
+        return FixedDelay(written)
+
+    def _workload(self, spec: JobSpec | None, data_is_here: bool) -> Workload | None:
+        config = self._client_config()
+        model = self._optional("model", "model")
+        trainer = self._part("trainer", "trainer", "supervised")
+        trainers = self._overrides("trainer", config, "supervised") if trainer else {}
+        filters = self._parts("filter", "filters")
+        for path, part in {"trainer": trainer, **filters}.items():
+            if part and getattr(part.component.target, "validate_by_building", False):
+                self._built(part, path)
+        for needed in getattr(trainer and trainer.component.target, "requires", ()):
+            if self.written.get(needed) is None:
+                self.problems.append(Problem(needed, f"the trainer {self.documents['trainer']['type']!r} needs one"))
+        self.resolver.check_files = data_is_here
+        before = len(self.problems)
+        data = self._optional("data", "data")
+        everyone_has_own = self.names and sum("data" in settings for settings in config.values()) == len(self.names)
+        if everyone_has_own and all(problem.message == "this is required" for problem in self.problems[before:]):
+            del self.problems[before:]  # the clients supply what the shared entry leaves out
+        own_data = self._overrides("data", config) if len(self.problems) == before else {}
+        self.resolver.check_files = True
+        evaluator = self.resolver.resolve("trainer", "supervised", "trainer") if model and (data or own_data) else None
+        if not (spec and self.names and trainer):
+            return None
+        return Workload(
+            code=self.code,
+            seed=spec.seed,
+            names=self.names,
+            config=config,
+            model=model.component if model else None,
+            weights=model.engine_option if model else None,
+            data=(data.component, data.engine_option) if data else None,
+            own_data={name: (part.component, part.engine_option) for name, part in own_data.items()},
+            trainer=trainer.component,
+            own_trainers={name: part.component for name, part in trainers.items()},
+            evaluator=evaluator.component if evaluator else None,
+            filters=[part.component for part in filters.values()],
+        )
+
+    def _client_config(self) -> dict[str, dict[str, Any]]:
+        written = self.clients.get("config")
+        items = written.items() if isinstance(written, dict) else ()
+        config = {name: settings for name, settings in items if isinstance(settings, dict)}
+        for name in config:
+            if self.names and name not in self.names:
+                hint = suggestion(str(name), self.names[:30])
+                self.problems.append(Problem(join("clients.config", name), f"there is no such client{hint}"))
+        return config
+
+    def _overrides(self, kind: str, config: Mapping[str, Any], default: Any = None) -> dict[str, Resolved]:
+        shared, parts = self.written.get(kind, default), {}
+        for name, settings in config.items():
+            path = join("clients.config", name, kind)
+            if kind in settings and (part := self.resolver.resolve(kind, merged(shared, settings[kind]), path)):
+                parts[name] = part
+        return parts

@@ -1,0 +1,233 @@
+"""Turns a component as a job writes it into a ``Component``, collecting every problem on the way."""
+
+import dataclasses
+import functools
+import json
+import traceback
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated, Any, NoReturn
+
+from pydantic import BaseModel, NonNegativeInt, ValidationError
+from pydantic_core import to_jsonable_python
+
+from fedctl.components import AtMostAllClients, Component, InputPath, Kind, MustExist
+from fedctl.document import join
+from fedctl.errors import Problem, suggestion
+from fedctl.hoststate import borrowed_generators
+from fedctl.jobcode import JobCode, import_path
+from fedctl.registry import Registry
+from fedctl.signatures import REQUIRED, Option, is_json, signature_of
+from fedctl.spec import describe
+
+PYTHON_OBJECT = "$python"
+# Arguments that the engine passes, and so are not options.
+SUPPLIED = {"optimizer": {"params"}}
+# Options that go to a callable that names them, and otherwise to the engine.
+ENGINE_OPTIONS = {
+    "workflow": Option("memory_gc_rounds", NonNegativeInt, 0, "Clean memory every this many rounds; 0 is never."),
+    "model": Option("weights", InputPath | None, None, "A safetensors file to start from."),
+    "data": Option(
+        "partition", Annotated[Component | None, Kind("partition")], None, "How to share it out; by default, `iid`."
+    ),
+}
+
+
+def options_of(kind: str, target: Callable[..., Any]) -> dict[str, Option]:
+    """What a job may write beside ``type``."""
+    options = {name: o for name, o in signature_of(target).options.items() if name not in SUPPLIED.get(kind, ())}
+    if extra := ENGINE_OPTIONS.get(kind):
+        options.setdefault(extra.name, extra)
+    return options
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What a spec may ask for. Unless trusted: no code, no path outside its base, and only the allowed connections."""
+
+    trusted: bool = True
+    allow: Collection[str] = ()
+
+
+@dataclass
+class Resolved:
+    component: Component
+    document: dict[str, Any]  # with every default written out
+    engine_option: Any = None
+
+
+class ImportFailure:
+    """Stands in for a module that raised on import, so that the failure is reported by the task that needed it."""
+
+    def __init__(self, message: str) -> None:
+        self.message = message
+
+    def __call__(self, **options: Any) -> NoReturn:
+        raise ImportError(self.message)
+
+
+class Resolver:
+    def __init__(self, registry: Registry, code: JobCode, policy: Policy, client_count: int | None) -> None:
+        self.registry, self.code, self.policy, self.client_count = registry, code, policy, client_count
+        self.problems: list[Problem] = []
+        self.import_failures: list[Problem] = []
+        self.check_files = True
+
+    def resolve(self, kind: str, written: Any, path: str) -> Resolved | None:
+        """None if there was a problem."""
+        before = len(self.problems)
+        if isinstance(written, Component):
+            written = {"type": written.target, **written.options}
+        given = dict(written) if isinstance(written, Mapping) else {"type": written}
+        type_path = join(path, "type") if isinstance(written, Mapping) else path
+        try:
+            name, target = self._target(kind, given.pop("type", None), type_path)
+        except LookupError as error:
+            self.problems.append(Problem(type_path, str(error)))
+            return None
+        options = options_of(kind, target)
+        values: dict[str, Any] = {}
+        document: dict[str, Any] = {"type": name}
+        for key in given:
+            if key not in options and signature_of(target).open_ended:
+                options[key] = Option(key)
+            elif key not in options:
+                hint = suggestion(str(key), options) or "; it takes none"
+                self.problems.append(Problem(join(path, key), f"unknown option of {name!r}{hint}"))
+        for option in options.values():
+            self._option(option, given, join(path, option.name), values, document)
+        if len(self.problems) > before:
+            return None
+        extra = ENGINE_OPTIONS.get(kind)
+        engine_option = values.pop(extra.name, extra.default) if extra and options[extra.name] is extra else None
+        return Resolved(Component(target, **values), document, engine_option)
+
+    def _target(self, kind: str, written: Any, path: str) -> tuple[str, Callable[..., Any]]:
+        if written is None or is_json(written) != isinstance(written, str):
+            raise LookupError(f'a {kind} is a name, or an object with a "type"')
+        if not isinstance(written, str):
+            name, target = self.registry.name_of(kind, written) or import_path(written), written
+        elif ":" in written:
+            name, target = written, self._imported(kind, written, path)
+        else:
+            name, offer = written, self.registry.find(kind, written)
+            try:
+                target = offer.load()
+            except Exception as error:
+                raise LookupError(f"{name!r} of {offer.origin} failed to load: {error}") from None
+            if getattr(target, "opens_connections", False) and not (self.policy.trusted or name in self.policy.allow):
+                raise LookupError(f"{name!r} opens connections, which this host does not allow")
+        if kind == "plugin" and (isinstance(target, ModuleType) or not callable(target)):
+            return name, lambda: target
+        if not callable(target) or (kind == "model" and hasattr(type(target), "state_dict")):
+            raise LookupError(f"expected a class or function that builds the {kind}, not a {type(target).__name__}")
+        return name, target
+
+    def _imported(self, kind: str, name: str, path: str) -> Any:
+        if not self.policy.trusted:
+            raise LookupError(f"{name!r} names code, which this host does not allow; use a registered {kind}")
+        module_name, _, attribute = name.partition(":")
+        if "<" in attribute or not all(part.isidentifier() for part in module_name.split(".")):
+            raise LookupError(f"{name} cannot be imported; if it was a Python object, pass that object again")
+        try:
+            with borrowed_generators():
+                found: Any = self.code.module(module_name)
+        except (Exception, SystemExit) as error:
+            if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
+                raise LookupError(f"no module {module_name!r} in {self.code.base} or installed") from None
+            message = f"importing {module_name!r} failed:\n{traceback.format_exc().rstrip()}"
+            if kind not in ("trainer", "model", "data"):
+                raise LookupError(message) from None
+            self.import_failures.append(Problem(path, message))
+            return ImportFailure(message)
+        for part in filter(None, attribute.split(".")):
+            if not hasattr(found, part):
+                public = (key for key in dir(found) if not key.startswith("_"))
+                raise LookupError(f"{module_name!r} has no {attribute!r}{suggestion(part, public)}")
+            found = getattr(found, part)
+        return found
+
+    def _option(
+        self, option: Option, given: Mapping[str, Any], path: str, values: dict[str, Any], document: dict[str, Any]
+    ) -> None:
+        name, value = option.name, given.get(option.name, option.default)
+        if value is REQUIRED:
+            self.problems.append(Problem(path, "this is required"))
+            return
+        if option.kind and (value is not None or option.default is not None):
+            if isinstance(value, dict) and "type" not in value and isinstance(option.default, Component):
+                value = {"type": option.default.target, **option.default.options, **value}
+            if nested := self.resolve(option.kind, value, path):
+                values[name], document[name] = nested.component, nested.document
+            return
+        written = jsonable(value)
+        # A default, also when a run's job.json spells it out, is the callable's own and need not fit its annotation.
+        is_default = name not in given or (
+            option.default is not REQUIRED and json.dumps(written) == json.dumps(jsonable(option.default))
+        )
+        if name in given or PYTHON_OBJECT not in json.dumps(written):
+            document[name] = written
+        try:
+            if not is_default or not is_json(value):
+                value = self._validated(option, value) if name in given else value
+                values[name] = _map_paths(value, functools.partial(self._located, option=option))
+        except ValidationError as error:
+            self.problems += _option_problems(error, path)
+        except ValueError as error:
+            self.problems.append(Problem(path, str(error)))
+        else:
+            limit = self.client_count
+            if AtMostAllClients in option.markers and limit and isinstance(value, int) and value > limit:
+                self.problems.append(Problem(path, f"needs {value} clients, but the job has {limit}"))
+
+    def _validated(self, option: Option, value: Any) -> Any:
+        if isinstance(value, dict) and PYTHON_OBJECT in value:
+            raise ValueError(f"JSON could not hold {value[PYTHON_OBJECT]}; pass that object again")
+        return option.validate(value)
+
+    def _located(self, path: Path, option: Option) -> Path:
+        located = (self.code.base / (path.expanduser() if self.policy.trusted else path)).resolve()
+        if not self.policy.trusted and not located.is_relative_to(self.code.base):
+            raise ValueError(f"{str(path)!r} is outside the job's folder, which this host does not allow")
+        if MustExist in option.markers and self.check_files and not located.exists():
+            raise ValueError(f"{located} does not exist")
+        return located
+
+
+def jsonable(value: Any) -> Any:
+    """A value for the run's job.json, with a marker in place of whatever JSON cannot hold."""
+    if is_json(value):
+        return value
+    try:
+        return to_jsonable_python(value, fallback=lambda other: {PYTHON_OBJECT: import_path(other)})
+    except ValueError:
+        return {PYTHON_OBJECT: import_path(value)}
+
+
+def _map_paths(value: Any, locate: Callable[[Path], Path]) -> Any:
+    if isinstance(value, Path):
+        return locate(value)
+    if type(value) in (list, tuple, set):
+        return type(value)(_map_paths(item, locate) for item in value)
+    if type(value) is dict:
+        return {key: _map_paths(item, locate) for key, item in value.items()}
+    if isinstance(value, BaseModel):
+        return value.model_copy(update=_map_paths(dict(value), locate))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
+        return dataclasses.replace(value, **_map_paths(fields, locate))
+    return value
+
+
+def _option_problems(error: ValidationError, path: str) -> list[Problem]:
+    """One problem for each place, though pydantic reports each member of a union."""
+    messages: dict[str, str] = {}
+    for detail in error.errors():
+        keys = detail["loc"][1:]
+        field = keys[-1:] if detail["type"] in ("missing", "extra_forbidden", "unexpected_keyword_argument") else ()
+        messages.setdefault(
+            join(path, *(key for key in keys if isinstance(key, int) or key in field)), describe(detail)
+        )
+    return [Problem(*item) for item in messages.items()]

@@ -1,0 +1,138 @@
+"""The files of a run."""
+
+import contextlib
+import fcntl
+import itertools
+import json
+import os
+import re
+import shutil
+import time
+import urllib.parse
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import safetensors.torch
+
+from fedctl.errors import SpecError
+from fedctl.params import Params
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
+    """Whatever happens, ``path`` holds its old content or the whole new one."""
+    staging = path.parent / ".partial"  # a folder, to catch the writer's own temporary files too
+    staging.mkdir(parents=True, exist_ok=True)
+    try:
+        write(staging / path.name)
+        _sync(staging / path.name)
+        (staging / path.name).replace(path)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    _sync(path.parent)
+
+
+def save_params(params: Params, path: Path) -> None:
+    """A whole state dict. Tied tensors are written under each name, so that a strict load works."""
+    tensors = {name: t.cpu().clone() if name in params.layout.aliases else t.cpu() for name, t in params.read().items()}
+    write_atomically(path, lambda temporary: safetensors.torch.save_file(tensors, temporary, {"format": "pt"}))
+
+
+class RunDirectory:
+    """Holds the directory's lock until ``close``. ``history`` mirrors history.jsonl."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        self.history: list[dict[str, Any]] = []
+        self._written: dict[Path, tuple[int, int | None]] = {}
+        self._history_file = (self.path / "history.jsonl").open("ab")
+        try:
+            fcntl.flock(self._history_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._history_file.close()
+            raise SpecError(f"{self.path} is in use by a running job") from None
+
+    @classmethod
+    def create(cls, path: Path) -> Self:
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            if any(path.iterdir()):
+                raise SpecError(f"{path} is not empty, and a run never overwrites: choose another, or resume it")
+            (path / "history.jsonl").touch(exist_ok=False)
+        except OSError as error:
+            raise SpecError(f"cannot make the run directory {path}: {error.strerror}") from None
+        return cls(path)
+
+    @classmethod
+    def create_under(cls, root: Path, name: str) -> Self:
+        """A new directory, named after the job and the time."""
+        slug = re.sub(r"\W+", "-", name).strip("-")[:40] or "job"
+        stem = f"{slug}-{time.strftime('%Y%m%d-%H%M%S')}"
+        for number in itertools.count(1):
+            path = root / (stem if number == 1 else f"{stem}-{number}")
+            try:
+                path.mkdir(parents=True)
+                break
+            except OSError as error:
+                if not path.exists():
+                    raise SpecError(f"cannot make the run directory {path}: {error.strerror}") from None
+        return cls.create(path)
+
+    @classmethod
+    def reopen(cls, path: Path) -> Self:
+        if not ((path / "job.json").is_file() and (path / "history.jsonl").is_file()):
+            raise SpecError(f"{path} is not a run directory: it needs a job.json and a history.jsonl")
+        self = cls(path)
+        with (path / "history.jsonl").open("rb") as lines, contextlib.suppress(ValueError):  # up to a torn line
+            for line in itertools.takewhile(lambda line: line.endswith(b"\n"), lines):
+                self.history.append(json.loads(line))
+        return self
+
+    def write_json(self, name: str, value: Any) -> None:
+        text = json.dumps(value, indent=2) + "\n"
+        write_atomically(self.path / name, lambda temporary: temporary.write_text(text, encoding="utf-8"))
+
+    def prepare_to_continue(self) -> None:
+        (self.path / "summary.json").unlink(missing_ok=True)
+        with (self.path / "events.jsonl").open("ab+") as events:
+            start = events.seek(max(0, events.seek(0, os.SEEK_END) - (1 << 20)))
+            events.truncate(start + events.read().rfind(b"\n") + 1)  # drops a torn last line
+
+    def append_history(self, line: dict[str, Any]) -> None:
+        self._history_file.write(json.dumps(line).encode() + b"\n")
+        self._history_file.flush()
+        self.history.append(line)
+
+    def truncate_history(self, count: int) -> None:
+        with (self.path / "history.jsonl").open("rb") as lines:
+            self._history_file.truncate(sum(map(len, itertools.islice(lines, count))))
+        del self.history[count:]
+
+    def sync_history(self) -> None:
+        os.fsync(self._history_file.fileno())
+
+    def write_models(self, models: Mapping[str | None, Params], best: Params | None) -> None:
+        files = {self._model_path(name): params for name, params in models.items()}
+        if best:
+            files[self.path / "best.safetensors"] = best
+        for path, params in files.items():
+            if self._written.get(path) != (version := (params.version, params.fixed_version)):
+                save_params(params, path)
+                self._written[path] = version
+
+    def _model_path(self, name: str | None) -> Path:
+        if name is None:
+            return self.path / "model.safetensors"
+        return self.path / "models" / f"{urllib.parse.quote(name, safe=' ')}.safetensors"
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # a full disk has already failed the job
+            self._history_file.close()

@@ -1,0 +1,210 @@
+"""The inside of a worker, on any executor: it holds the data, module and trainer, and turns tasks into outcomes."""
+
+import functools
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedctl.data import FederatedData
+from fedctl.errors import JobError, SpecError
+from fedctl.hoststate import borrowed_generators
+from fedctl.model import FLModel
+from fedctl.params import Params
+from fedctl.participant import Client, Shard, seed_generators
+from fedctl.store import Allocator, allocator_for
+from fedctl.tasks import BUILD_MODEL, SCORE, Outcome, Setup, Task
+from fedctl.updates import BadUpdateError, FilteredUpdate, checked_result, size_of
+from fedctl.workload import Workload, derive_seed
+from fedctl.workspace import Workspace, build_module, initial_params
+
+SERVER = "server"
+_KEEP_MODULE_BELOW = 64 << 20  # a larger one is built again only if a trainer asks for it
+
+
+class Runtime:
+    """Uses the process's global generators. Call ``set_up`` once, then ``run``.
+
+    ``only`` limits it to some clients' data: one at a real site, none at its server.
+    """
+
+    def __init__(
+        self,
+        workload: Workload,
+        device: torch.device | None = None,
+        allocator: Allocator | None = None,
+        only: list[int] | None = None,
+    ) -> None:
+        self.workload, self._only = workload, only
+        self.device = device or torch.device("cpu")
+        self.allocator = allocator or allocator_for(self.device)
+        self._workspace: Workspace | None = None
+        self._holder: object = None
+        self._trainers: dict[str | None, Any] = {}
+        self._trainer_failure: BaseException | None = None
+
+    def set_up(self) -> Setup:
+        """Raises SpecError or JobError, with any traceback in the message."""
+        try:
+            return self._set_up()
+        except (SpecError, JobError):
+            raise
+        except (Exception, SystemExit) as error:
+            raise JobError(f"setting up the job failed:\n{describe_error(error)}") from None
+
+    def _set_up(self) -> Setup:
+        workload = self.workload
+        self.data = FederatedData(workload, self._only)
+        self.filters = [component.build() for component in workload.filters]
+        try:
+            for name, component in ((None, workload.trainer), *workload.own_trainers.items()):
+                seed_generators(derive_seed(workload.seed, "trainer"), self.device)
+                self._trainers[name] = component.build()
+        except (Exception, SystemExit) as error:
+            self._trainer_failure = error  # reported by each task, with its client and round
+        trainer = self._trainers.get(None)
+        setup = Setup(self._build_model(None) if workload.model else Params().placed(self.allocator), self.data.sizes())
+        setup.resolved = {f"data.{name}": value for name, value in self.data.resolved.items()}
+        if setup.num_samples is not None and self._only is None:
+            if not setup.num_samples.any():
+                raise JobError("no client has any training data")
+            setup.label_counts = self.data.label_counts()
+        if self._trainer_failure is None and self._only != []:
+            self._prepare(setup)
+        setup.cohort_size = getattr(trainer, "cohort_size", 1) if hasattr(trainer, "train_cohort") else 1
+        self._cohort_size = setup.cohort_size
+        self._evaluator = trainer if hasattr(trainer, "evaluate") else workload.evaluator and workload.evaluator.build()
+        if self._evaluator is not None and self.data.test:
+            rows = len(self.data.test)
+            chunk = getattr(self._evaluator, "evaluation_chunk", rows)
+            setup.test_chunks = [(start, min(start + chunk, rows)) for start in range(0, rows, chunk)]
+        elif self._evaluator is not None:
+            setup.test_clients = list(self.data.test_clients())
+        return setup
+
+    def _prepare(self, setup: Setup) -> None:
+        sizes = np.zeros(1, dtype=np.int64) if setup.num_samples is None else setup.num_samples
+        for name, trainer in self._trainers.items():
+            index = self.workload.names.find(name) if name else (self._only or [int(sizes.argmax())])[0]
+            if hasattr(trainer, "prepare") and (self._only is None or index in self._only):
+                # Private memory: what the trainer keeps of it may be inherited by several workers.
+                model = FLModel(params=setup.params.to(self.device), current_round=0)
+                client = self.client_for(Task(-1, "prepare", index, model, derive_seed(self.workload.seed, "prepare")))
+                client.reseed()
+                resolved = trainer.prepare(model.snapshot(), client, sizes) or {}
+                if name is None:
+                    setup.resolved |= {f"trainer.{option}": value for option, value in resolved.items()}
+                    setup.notes += client.notes
+
+    def _build_model(self, name: str | None) -> Params:
+        module = build_module(self.workload, name)
+        weights = self.workload.weights if name is None else None
+        params = initial_params(module, weights, getattr(self._trainers.get(None), "local_keys", ()), self.allocator)
+        if name is None and (params.nbytes < _KEEP_MODULE_BELOW or hasattr(self._trainers.get(None), "prepare")):
+            self._workspace = Workspace(module, self.device)
+        return params
+
+    def _module(self, holder: object, params: Params | None) -> nn.Module:
+        if self._workspace is None:
+            with borrowed_generators():  # the task's own draws must not depend on whether this worker had built it
+                self._workspace = Workspace(build_module(self.workload), self.device)
+        if self._holder is not holder:
+            self._workspace.load(params)
+            self._holder = holder
+        return self._workspace.module
+
+    def client_for(self, task: Task) -> Client:
+        """The client as a trainer sees it during this task."""
+        index = task.client
+        name = SERVER if index is None else self.workload.names[index]
+        datasets: Callable[[], tuple[Shard | None, Shard | None]]
+        datasets = functools.partial(self._score_data, task) if task.name == SCORE else lambda: self.data.of(index or 0)
+        module = functools.partial(self._module, object(), task.model.params)
+        config = self.workload.config.get(name, {}) if index is not None else {}
+        return Client(
+            name, -1 if index is None else index, config, self.device, task.seed, datasets, module, task.state
+        )
+
+    def _score_data(self, task: Task) -> tuple[Shard | None, Shard | None]:
+        if task.client is not None:
+            shard = self.data.of(task.client)[1]
+        else:
+            assert self.data.test is not None
+            shard = Shard(self.data.test.dataset, self.data.test.indices[slice(*task.model.meta["rows"])])
+        return shard, shard
+
+    def run(self, cohort: list[Task]) -> list[Outcome]:
+        """An outcome for each task, in order. It never raises for a trainer's fault."""
+        replies = self._train_together([task for task in cohort if self._is_stackable(task)])
+        return [self._outcome(task, replies.pop(task.id, None)) for task in cohort]
+
+    def _is_stackable(self, task: Task) -> bool:
+        if self._cohort_size == 1 or task.name != "train" or task.client is None:
+            return False
+        return self.workload.names[task.client] not in self._trainers
+
+    def _train_together(self, tasks: list[Task]) -> dict[int, tuple[Client, Any]]:
+        if not tasks:
+            return {}
+        clients = [self.client_for(task) for task in tasks]
+        try:
+            replies = self._trainers[None].train_cohort([task.model.snapshot() for task in tasks], clients)
+        except Exception:
+            return {}  # run one by one, they show whose fault it is
+        return {task.id: (client, reply) for task, client, reply in zip(tasks, clients, replies, strict=True)}
+
+    def _outcome(self, task: Task, trained: tuple[Client, Any] | None) -> Outcome:
+        client = trained[0] if trained else self.client_for(task)
+        try:
+            if task.name == BUILD_MODEL:
+                return Outcome(task.id, FLModel(params=self._build_model(task.model.meta["name"])))
+            reply = trained[1] if trained else self._turn(task, client)
+            if isinstance(reply, BaseException):
+                raise reply
+            has_weight = getattr(reply, "num_samples", None) is not None
+            result = checked_result(
+                reply, task.model.params, 1 if has_weight or client.data is None else len(client.data)
+            )
+            del reply, trained
+            if result.params is not None and task.model.params and self.filters:
+                client.reseed()
+                nbytes = self.filter(result, task, client)
+            else:
+                nbytes = size_of(result)
+            state = None if task.name == SCORE else client.changed_state()
+            return Outcome(task.id, result, state, nbytes, notes=client.notes)
+        except (Exception, SystemExit) as error:
+            return Outcome(task.id, error=describe_error(error), notes=client.notes)
+
+    def filter(self, result: FLModel, task: Task, client: Client) -> int:
+        """Take a result through the filters and back, and return its size in transit. A real site stops half way."""
+        base = task.model.params
+        update = FilteredUpdate.encode(result.params, base, self.filters, client)
+        result.params = checked_result(FLModel(params=update.decode(base, self.filters)), base).params
+        return size_of(result) - base.nbytes + update.nbytes
+
+    def _turn(self, task: Task, client: Client) -> Any:
+        if self._trainer_failure is not None:
+            return self._trainer_failure
+        own = client.name if task.client is not None and client.name in self._trainers else None
+        trainer, method = self._trainers[own], task.name
+        if task.name == SCORE:
+            trainer, method = trainer if hasattr(trainer, "evaluate") else self._evaluator, "evaluate"
+        elif (overrides := task.model.meta.get("trainer")) and not getattr(trainer, "reads_overrides", False):
+            if not isinstance(overrides, Mapping):
+                raise BadUpdateError('meta["trainer"] must be a dict of options')
+            component = self.workload.own_trainers[own] if own else self.workload.trainer
+            trainer = component.override(overrides).build()
+        if method.startswith("_") or not callable(getattr(trainer, method, None)):
+            raise BadUpdateError(f"the trainer {type(trainer).__name__} has no method for the task {method!r}")
+        client.reseed()
+        with torch.enable_grad():
+            return getattr(trainer, method)(task.model.snapshot(), client)
+
+
+def describe_error(error: BaseException) -> str:
+    """Text, since not every exception survives pickling."""
+    return str(error) if isinstance(error, BadUpdateError) else "".join(traceback.format_exception(error)).rstrip()

@@ -1,0 +1,191 @@
+"""A running job as its workflow sees it: the work behind each ``ModelController`` method, and the default hooks."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedctl.aggregation import Aggregator
+from fedctl.cohorts import CohortRule
+from fedctl.conditions import Conditions
+from fedctl.errors import JobError, check_non_negative_int
+from fedctl.events import EventLog
+from fedctl.exchange import Batch, Callback, Exchange
+from fedctl.executor import ExecutorContext
+from fedctl.hooks import Hooks
+from fedctl.hookspecs import hookimpl
+from fedctl.memory import cleanup_memory
+from fedctl.model import FLModel
+from fedctl.plan import Plan
+from fedctl.population import Roster
+from fedctl.progress import Progress
+from fedctl.rundir import RunDirectory
+from fedctl.scheduler import InFlight, Scheduler
+from fedctl.shelf import Shelf
+from fedctl.tasks import BUILD_MODEL, Setup
+from fedctl.workload import derive_seed
+
+
+class Session:
+    def __init__(
+        self, plan: Plan, context: ExecutorContext, setup: Setup, directory: RunDirectory, events: EventLog
+    ) -> None:
+        executor, seed = plan.executor, plan.spec.seed
+        self.controller, self.events = plan.workflow, events
+        self.rng = np.random.default_rng(derive_seed(seed, "workflow"))
+        self.hooks = Hooks(self.controller, [_Defaults(self), *plan.plugins])
+        self.shelf = Shelf(setup.params, executor.allocator)
+        roster = Roster(plan.workload.names, plan.workload.config, setup.num_samples)
+        lanes = executor.parallelism if setup.cohort_size == 1 else executor.cohort_lanes or context.cores
+        rule = CohortRule(setup.cohort_size, lanes, setup.params.nbytes)
+        conditions = Conditions(plan, roster, setup.params.nbytes)
+        self.scheduler = Scheduler(executor, conditions, roster, rule, seed, context.check_cancelled)
+        self.progress = Progress(self, plan, setup, directory, context.check_cancelled)
+        skip_errors = plan.spec.clients.on_error == "skip"
+        self.exchange = Exchange(self.scheduler, self.hooks, events, skip_errors, self.progress.round_now)
+        self._has_model = plan.workload.model is not None
+
+    def in_flight(self) -> list[InFlight]:
+        return [*(task for task, _ in self.exchange.unread), *self.scheduler.tasks.values()]
+
+    def load_model(self, name: str | None) -> FLModel:
+        if (saved := self.shelf.saved.get(name)) is not None:
+            return saved.snapshot()
+        return self.shelf.adopt(self.hooks.call("load_model", name=name), "the load_model hook's model")
+
+    def initial_model(self, name: str | None) -> FLModel:
+        if name is None or not self._has_model:
+            return FLModel(params=self.shelf.reference.snapshot())
+        [outcome] = self.scheduler.run_own(BUILD_MODEL, [(None, FLModel(meta={"name": name}))], name)
+        if outcome.result is None:
+            raise JobError(f"building the model {name!r} failed:\n{outcome.error}")
+        return outcome.result
+
+    def save_model(self, model: FLModel, name: str | None) -> None:
+        if name is None:
+            self.progress.catch_up()
+        self.shelf.publish(model, name)
+        if name is None:
+            self.progress.note_save(model)
+        self.hooks.call("save_model", model=model, name=name)
+
+    def sample_clients(self, count: int | None, among: Sequence[str] | None) -> list[str]:
+        self.progress.catch_up()
+        if count is not None:
+            count = int(count) if isinstance(count, np.integer) else count
+            check_non_negative_int("num_clients", count)
+            if count > (total := len(self.scheduler.roster)):
+                raise JobError(f"the workflow asked for {count} clients, but the job has {total}")
+        return list(self.hooks.call("sample_clients", num_clients=count, among=among))
+
+    def sample_idle(self, count: int | None, among: Sequence[str] | None) -> list[str]:
+        scheduler, names = self.scheduler, self.scheduler.roster.names
+        indices = None if among is None else self._indices(among)
+        wants_all = count is None or count >= len(names if indices is None else indices)
+        while count != 0:
+            idle = scheduler.idle(indices)
+            chosen = idle.indices().tolist() if wants_all else scheduler.conditions.choose(count or 0, idle)
+            if chosen or scheduler.tasks or self.exchange.unread or not scheduler.await_client(indices):
+                return [names[index] for index in chosen]
+        return []
+
+    def _indices(self, names: Sequence[str]) -> list[int]:
+        if isinstance(names, str):
+            raise TypeError(f"expected a list of clients, such as [{names!r}]")
+        return [self.scheduler.roster.index_of(name) for name in names]
+
+    def send(
+        self,
+        name: str,
+        data: FLModel | None,
+        targets: Sequence[str] | None,
+        min_responses: int | None,
+        timeout: float,
+        callback: Callback | None,
+    ) -> Batch:
+        self.progress.catch_up()
+        if not isinstance(name, str):
+            raise TypeError("the first argument is the task's name; pass the model as data=")
+        if not 0 <= timeout < math.inf:
+            raise ValueError(f"timeout must be 0 or more seconds, but got {timeout}")
+        check_non_negative_int("min_responses", min_responses or 0)
+        indices = range(len(self.scheduler.roster)) if targets is None else self._indices(targets)
+        prepare = functools.partial(self.shelf.adopt, what="data")
+        model = prepare(FLModel() if data is None or not indices else data)
+        self.progress.stamp(model)
+        return self.exchange.send(name, model, indices, min_responses, timeout, callback, prepare)
+
+    def send_and_wait(
+        self,
+        name: str,
+        data: FLModel | None,
+        targets: Sequence[str] | None,
+        min_responses: int | None,
+        timeout: float,
+        aggregator: Aggregator | None,
+    ) -> list[FLModel]:
+        results: list[FLModel] = self.hooks.call(
+            "send_model_and_wait",
+            task_name=name,
+            data=FLModel() if data is None else data,
+            targets=list(self.scheduler.roster.names) if targets is None else targets,
+            min_responses=min_responses,
+            timeout=timeout,
+            aggregator=aggregator,
+        )
+        return results
+
+    def receive(self, timeout: float | None) -> FLModel | None:
+        self.progress.catch_up()
+        if timeout is not None and not timeout >= 0:
+            raise ValueError(f"timeout must be 0 or more seconds, but got {timeout}")
+        return self.exchange.receive(None if timeout == math.inf else timeout)
+
+
+class _Defaults:
+    """The last implementation of each hook."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    @hookimpl(trylast=True)
+    def load_model(self, name: str | None) -> FLModel:
+        return self._session.initial_model(name)
+
+    @hookimpl(trylast=True)
+    def sample_clients(self, num_clients: int | None, among: Sequence[str] | None) -> list[str]:
+        return self._session.sample_idle(num_clients, among)
+
+    @hookimpl(trylast=True)
+    def send_model_and_wait(
+        self,
+        task_name: str,
+        data: FLModel,
+        targets: Sequence[str],
+        min_responses: int | None,
+        timeout: float,
+        aggregator: Aggregator | None,
+    ) -> list[FLModel]:
+        results = []
+
+        def collect(result: FLModel) -> None:
+            if aggregator is not None:
+                aggregator.add(result)
+                result = result.with_params(None)
+            results.append(result)
+
+        self._session.exchange.wait_for(self._session.send(task_name, data, targets, min_responses, timeout, collect))
+        return results
+
+    @hookimpl(trylast=True)
+    def save_model(self, name: str | None) -> bool:
+        self._session.shelf.mark_for_disk(name)
+        return True
+
+    @hookimpl(trylast=True)
+    def cleanup_memory(self) -> bool:
+        cleanup_memory(cuda_empty_cache=True)
+        self._session.scheduler.executor.cleanup_memory()
+        self._session.events.emit("memory_cleaned", level="debug")
+        return True

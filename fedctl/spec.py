@@ -1,0 +1,208 @@
+"""The shape of a job. The options of its components are checked against their own signatures, in ``resolver``."""
+
+import json
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_serializer, model_validator
+
+from fedctl.components import Kind
+from fedctl.document import copied, join, read_document
+from fedctl.errors import Problem, SpecError, suggestion
+from fedctl.jobcode import import_path
+
+FORMAT_VERSION = 1
+MAX_CLIENTS = 10_000_000
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+    )
+
+
+class ClientsSpec(Section):
+    count: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] = 0
+    """How many clients there are, named site-1 to site-N."""
+    names: list[Annotated[str, Field(min_length=1, max_length=200)]] | None = None
+    """The clients' names, in place of a count."""
+    config: dict[str, dict[str, Any]] = {}
+    """Settings by client name. The keys `trainer` and `data` override those components' options."""
+    reply_delay: Annotated[Any, Kind("delay")] = 0
+    """Seconds from a task's sending to its result: a number, a list with one per client, or a component."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The chance that a task is lost."""
+    offline: Annotated[Any, Kind("offline")] = None
+    """When clients are out of reach."""
+    sampler: Annotated[Any, Kind("sampler")] = "uniform"
+    """How `sample_clients` chooses among the idle clients."""
+    on_error: Literal["fail", "skip"] = "fail"
+    """Whether a client's error fails the job, or only costs that task."""
+    delta_updates: bool = False
+    """Whether real sites upload their change instead of their whole model."""
+
+    @field_validator("names")
+    @classmethod
+    def _distinct(cls, names: list[str] | None) -> list[str] | None:
+        if repeated := [name for name, count in Counter(names or ()).items() if count > 1]:
+            raise ValueError(f"{repeated[0]!r} is repeated")
+        return names
+
+    @model_validator(mode="after")
+    def _counted(self) -> Self:
+        if self.names is not None and self.count not in (0, len(self.names)):
+            raise ValueError(f"count is {self.count}, but there are {len(self.names)} names")
+        if not self.count and not self.names:
+            raise ValueError("give a count or names")
+        vars(self)["count"] = self.count or len(self.names or ())
+        return self
+
+
+class BestSpec(Section):
+    metric: str
+    mode: Literal["min", "max"]
+
+
+class EvaluateSpec(Section):
+    every: Annotated[int, Field(ge=0)] = 1
+    """Rounds between evaluations; 0 evaluates only the last round."""
+    best: str | BestSpec | None = None
+    """Keep the best model by this metric. Lower is better when its name holds "loss" or "error", unless `mode` says."""
+
+
+class StopSpec(Section):
+    metric: str
+    """A metric of the history."""
+    at_least: float | None = None
+    """Stop once the metric reaches this."""
+    at_most: float | None = None
+    """Stop once the metric falls to this."""
+
+    @model_validator(mode="after")
+    def _one_bound(self) -> Self:
+        if (self.at_least is None) == (self.at_most is None):
+            raise ValueError("give exactly one of at_least and at_most")
+        return self
+
+
+class CheckpointSpec(Section):
+    every_seconds: Annotated[float, Field(ge=0)] = 30.0
+    """The least wall time between checkpoints; 0 writes one after each round."""
+
+
+class JobSpec(Section):
+    """A federated-learning job."""
+
+    json_schema: Annotated[str | None, Field(alias="$schema", exclude=True)] = None
+    """For editors; fedctl ignores it."""
+    format_version: Annotated[int, Field(ge=1)] = FORMAT_VERSION
+    """The version of this format."""
+    base: str | None = None
+    """The folder that paths and modules are relative to, if not the job file's own."""
+    name: str = "job"
+    """A label, also used for the run directory."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """The source of all the job's randomness."""
+    workflow: Annotated[Any, Kind("workflow")]
+    """What the controller does."""
+    clients: ClientsSpec
+    """Who takes part, and how they behave."""
+    model: Annotated[Any, Kind("model")] = None
+    """Builds the `nn.Module`."""
+    data: Annotated[Any, Kind("data")] = None
+    """Loads the datasets."""
+    trainer: Annotated[Any, Kind("trainer")] = "supervised"
+    """What a client does with a task."""
+    executor: Annotated[Any, Kind("executor")] = "local"
+    """Where tasks run."""
+    evaluate: EvaluateSpec = Field(default_factory=EvaluateSpec)
+    """When the saved model is scored."""
+    stop: StopSpec | None = None
+    """Ends the job early."""
+    checkpoint: CheckpointSpec = Field(default_factory=CheckpointSpec)
+    """How often progress is stored for `resume`."""
+    filters: Annotated[list[Any], Kind("filter")] = []
+    """Applied in order to each update before it leaves its client, and undone on arrival."""
+    plugins: Annotated[list[Any], Kind("plugin")] = []
+    """Hook implementations for this job."""
+
+    @field_validator("format_version")
+    @classmethod
+    def _known_format(cls, version: int) -> int:
+        if version > FORMAT_VERSION:
+            raise ValueError(f"this release reads formats up to {FORMAT_VERSION}; upgrade fedctl")
+        return version
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a job file, remembering its folder. Its components are checked when it is run."""
+        problems: list[Problem] = []
+        document = copied(read_document(Path(path)), problems)
+        try:
+            spec = cls.model_validate(document)
+        except ValidationError as error:
+            raise SpecError(problems + problems_of(error)) from None
+        if problems:
+            raise SpecError(problems)
+        spec.base = str((Path(path).parent / (spec.base or "")).resolve())
+        return spec
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a job file. Raises SpecError naming whatever JSON cannot hold."""
+        document = as_json(self.model_dump(exclude_unset=True))
+        Path(path).write_text(json.dumps(document, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+    @model_serializer(mode="wrap", when_used="json")
+    def _name_objects(self, serialize: Any) -> Any:
+        fields = {name: getattr(self, name) for name in self.model_fields_set}
+        named = as_json({name: value for name, value in fields.items() if not isinstance(value, Section)})
+        clients = self.clients.model_copy(update=as_json(dict(self.clients), "clients"))
+        return serialize(self.model_copy(update={**named, "clients": clients}))
+
+
+def as_json(value: Any, path: str = "") -> Any:
+    """Part of a job, with its classes and functions written as ``module:attribute``."""
+    if isinstance(value, dict):
+        return {key: as_json(item, join(path, key)) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item, join(path, i)) for i, item in enumerate(value)]
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    name = import_path(value)
+    if "<" in name or name.startswith("__main__:"):
+        raise SpecError([Problem(path, f"JSON cannot hold {name}: use a class or function of an importable module")])
+    return name
+
+
+_SECTIONS: dict[tuple[Any, ...], type[Section]] = {
+    (): JobSpec,
+    ("clients",): ClientsSpec,
+    ("evaluate",): EvaluateSpec,
+    ("stop",): StopSpec,
+    ("checkpoint",): CheckpointSpec,
+}
+
+
+def problems_of(error: ValidationError) -> list[Problem]:
+    problems = []
+    for detail in error.errors():
+        location, message = detail["loc"], describe(detail)
+        if detail["type"] == "extra_forbidden" and location[:-1] in _SECTIONS:
+            known = _SECTIONS[location[:-1]].model_fields.keys() - {"json_schema"}
+            message = f"unknown key{suggestion(str(location[-1]), known)}"
+        problems.append(Problem(join("", *(key for key in location if key not in ("str", "BestSpec"))), message))
+    return problems
+
+
+def describe(detail: Any) -> str:
+    """One of pydantic's errors, in the terms of a job file."""
+    if detail["type"] == "missing":
+        return "this is required"
+    if detail["type"] == "value_error":
+        return str(detail["ctx"]["error"])
+    expected = "should be an object" if detail["type"] == "model_type" else detail["msg"].removeprefix("Input ")
+    return f"{expected}, but is {json.dumps(detail['input'], default=repr)[:60]}"

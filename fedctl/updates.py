@@ -1,0 +1,117 @@
+"""Checks a client's reply, and passes it through the job's filters, before it can touch any state."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedctl.layout import Role
+from fedctl.model import FLModel, ParamsType
+from fedctl.params import Params
+from fedctl.participant import Client
+
+
+class BadUpdateError(ValueError):
+    """A reply that cannot be used. Its message says why, and needs no traceback."""
+
+
+def checked_result(reply: object, base: Params | None, default_weight: float = 1) -> FLModel:
+    """A private, ``FULL`` copy of a reply to a task that carried ``base``. Raises ValueError for a bad one."""
+    if not isinstance(reply, FLModel):
+        raise BadUpdateError(f"the trainer returned {type(reply).__name__}, not an FLModel")
+    try:
+        result = reply.with_params(_full_params(reply, base))
+    except (TypeError, ValueError) as error:
+        raise BadUpdateError(str(error)) from None
+    if not all(isinstance(field, dict) for field in (result.meta, result.extras, result.metrics or {})):
+        raise BadUpdateError("meta, extras and metrics must be dicts")
+    if result.params is not None:
+        result.params_type = ParamsType.FULL
+    if result.metrics:
+        result.metrics = {name: _plain(value) for name, value in result.metrics.items()}
+    for name, extra in result.extras.items():
+        if isinstance(extra, Params) and (key := extra.non_finite_key()):
+            raise BadUpdateError(f"extras[{name!r}] holds NaN or infinity at key {key!r}")
+    weight = _plain(result.meta.get("NUM_STEPS_CURRENT_ROUND") if result.num_samples is None else result.num_samples)
+    if weight is None:
+        weight = default_weight
+    if isinstance(weight, bool) or not isinstance(weight, int | float) or not 0 <= weight < math.inf:
+        raise BadUpdateError(f"num_samples must be a number, 0 or more, but is {weight!r}")
+    result.num_samples, result.error = weight, None
+    return result
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, Tensor | np.generic) else value
+
+
+def _full_params(reply: FLModel, base: Params | None) -> Params | None:
+    if reply.params is None:
+        return None
+    is_difference = reply.params_type == ParamsType.DIFF
+    if is_difference and not base:
+        raise ValueError("the reply is a DIFF, but its task carried no model")
+    params = base.like(reply.params, take_fixed=False) if base else reply.params.snapshot()
+    if base and is_difference:
+        params = base.patched(params)
+    if (not base or params.version != base.version) and (key := params.non_finite_key()):
+        raise ValueError(f"key {key!r} holds NaN or infinity")
+    return params
+
+
+def size_of(model: FLModel) -> int:
+    """The bytes of the tensors that travel with a task or a result."""
+    size = 0 if model.params is None else model.params.nbytes
+    return size + _tensor_bytes(model.extras) if model.extras else size
+
+
+def _tensor_bytes(value: Any) -> int:
+    if isinstance(value, Tensor | Params):
+        return value.nbytes
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    return sum(map(_tensor_bytes, items))
+
+
+@dataclass
+class FilteredUpdate:
+    """An update as it travels: the change in each flat buffer of weights, encoded, and the statistics as they are.
+
+    A filter has ``encode(tensors, client)`` and ``decode(tensors, max_size)``, from and to a dict of tensors.
+    ``max_size`` is the most elements that a decoded tensor can rightly have.
+    """
+
+    weights: dict[str, Tensor]
+    statistics: list[Tensor]
+
+    @classmethod
+    def encode(cls, params: Params, base: Params, filters: Sequence[Any], client: Client) -> "FilteredUpdate":
+        pairs = zip(params.widened().weight_flats(), base.weight_flats(), strict=True)
+        weights = {f"weights{i}": new - old for i, (new, old) in enumerate(pairs)}
+        for stage in filters:
+            weights = stage.encode(weights, client)
+        return cls(weights, [params.flats[i].clone() for i in base.layout.statistics])
+
+    def decode(self, base: Params, filters: Sequence[Any]) -> Params:
+        """Raises ValueError if the tensors do not fit the model."""
+        weights, groups = self.weights, base.layout.groups
+        for stage in reversed(filters):
+            weights = stage.decode(weights, max((group.size for group in groups), default=0))
+        params, changes = base.empty_like(), (weights.get(f"weights{i}") for i in range(len(groups)))
+        statistics = iter(self.statistics)
+        for group, old, new in zip(groups, base.flats, params.writable_flats(), strict=True):
+            received = next(changes if group.role is Role.WEIGHT else statistics, None)
+            if received is None or received.shape != old.shape:
+                raise BadUpdateError("the filtered update does not fit the model")
+            if group.role is Role.WEIGHT:
+                torch.add(old, received, out=new)
+            else:
+                new.copy_(received)
+        return params
+
+    @property
+    def nbytes(self) -> int:
+        return _tensor_bytes([self.weights, self.statistics])

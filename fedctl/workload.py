@@ -1,0 +1,38 @@
+"""The part of a job that runs in workers."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedctl.components import Component
+from fedctl.jobcode import JobCode
+from fedctl.population import ClientNames
+
+DataSource = tuple[Component, Component | None]  # a loader, and the partition that the job gave it
+
+
+@dataclass
+class Workload:
+    """``own_data`` and ``own_trainers`` hold the overrides of ``clients.config``, by client name.
+
+    ``evaluator`` scores the model when the trainer has no ``evaluate`` of its own.
+    """
+
+    code: JobCode
+    seed: int
+    names: ClientNames
+    config: dict[str, dict[str, Any]]
+    model: Component | None
+    weights: Path | None
+    data: DataSource | None
+    own_data: dict[str, DataSource]
+    trainer: Component
+    own_trainers: dict[str, Component]
+    evaluator: Component | None
+    filters: list[Component]
+
+
+def derive_seed(seed: int, *purpose: object) -> int:
+    """An independent 63-bit seed for one purpose. Stored runs depend on this exact rule to resume."""
+    return int.from_bytes(hashlib.blake2b(repr((seed, *purpose)).encode(), digest_size=8).digest()) >> 1

@@ -1,0 +1,13 @@
+"""Datasets, and ways to share one out among clients."""
+
+from fedctl import Registry, hookimpl
+from fedctl_plugins.data import digits, idx, partitions
+
+
+@hookimpl
+def register(registry: Registry) -> None:
+    registry.add("data", "digits", digits.digits)
+    registry.add("data", "idx", idx.idx)
+    registry.add("partition", "iid", partitions.Iid)
+    registry.add("partition", "dirichlet", partitions.Dirichlet)
+    registry.add("partition", "shards", partitions.Shards)

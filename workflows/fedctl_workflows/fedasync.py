@@ -1,0 +1,38 @@
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field, NonNegativeInt
+
+from fedctl import ClientCount, Component, Kind, ModelController
+from fedctl_plugins.staleness import Polynomial
+
+
+@dataclass(eq=False)
+class FedAsync(ModelController):
+    """Asynchronous federated optimisation (Xie et al. 2019): each upload is mixed in at once, less so when stale.
+
+    Args:
+        num_rounds: How many uploads to mix in.
+        concurrency: How many clients train at once; by default, all.
+        alpha: The weight of a fresh upload.
+        staleness: The factor on alpha for an upload that is some rounds old.
+    """
+
+    resumable = True
+
+    num_rounds: NonNegativeInt = 100
+    concurrency: ClientCount | None = None
+    alpha: Annotated[float, Field(gt=0, le=1)] = 0.6
+    staleness: Annotated[Component, Kind("staleness")] = Component(Polynomial)
+
+    def run(self) -> None:
+        model, discount = self.load_model(), self.staleness.build()
+        concurrency = self.concurrency or len(self.clients)
+        for _ in self.rounds(self.num_rounds):
+            while True:
+                self.send_model(data=model, targets=self.sample_clients(concurrency - len(self.in_flight)))
+                result = self.receive()
+                if result.error is None and result.num_samples:
+                    break
+            model.params = model.params.lerp(result.params, self.alpha * discount(result.staleness))
+            self.save_model(model)
