@@ -49,7 +49,7 @@ class Stacker:
         if cohort_size is None:
             check_size(nbytes, device)
         weight_bytes = sum(self._compiler.state[name].nbytes for name in self._compiler.trained)
-        width = stack_width(nbytes + extra_copies(recipe) * weight_bytes, device)
+        width = stack_width(nbytes + (1 + extra_copies(recipe)) * weight_bytes, device)
         # A width of 1 still gains from the recorded step, but a cohort of 1 means the ordinary loop.
         self.cohort_size = cohort_size or max(2, width)
         self._width = min(width, self.cohort_size)
