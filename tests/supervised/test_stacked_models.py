@@ -233,6 +233,14 @@ def test_unstackable_model_gets_the_ordinary_loop_and_a_reason(name):
     assert_same(asked.train(), ordinary.train(), tolerance=0)
 
 
+def test_sparse_gradients_train_in_the_ordinary_loop():
+    sparse, dense = (Net(lambda self, x: self.a(x).sum(1), a=nn.Embedding(20, 4, sparse=s)) for s in (True, False))
+    sparse.load_state_dict(dense.state_dict())
+    federation = Federation(sparse, TOKENS)
+    assert_same(federation.train(), Federation(dense, TOKENS).train())
+    assert "sparse" in federation.fallbacks[0]
+
+
 def test_gradient_hooks_on_parameters_are_not_lost():
     federation = Federation(mlp(), VECTORS, cohort=1)
     federation.module[0].weight.register_hook(torch.zeros_like)

@@ -13,6 +13,7 @@ from torch.utils.data import Dataset, TensorDataset, default_collate
 from .trees import substitute
 
 Rows = NDArray[np.int64]
+_GATHERED_ROWS = 64
 
 
 def pass_sizes(examples: int, batch_size: int) -> list[int]:
@@ -38,13 +39,18 @@ def plain_tensors(dataset: Dataset[Any]) -> tuple[Tensor, ...] | None:
 
 def load_batches(dataset: Dataset[Any], batches: Sequence[Rows], device: torch.device) -> Iterator[Any]:
     tensors = plain_tensors(dataset)
-    for rows in batches:
-        if tensors is None:
-            batch = _collate(dataset, rows.tolist())
-        else:
-            index = torch.from_numpy(rows.copy())  # the rows may be read-only
-            batch = [tensor.index_select(0, index.to(tensor.device)) for tensor in tensors]
-        yield batch if device.type == "cpu" else substitute(batch, Tensor, lambda tensor: tensor.to(device))
+    loaded = (_collate(dataset, rows.tolist()) for rows in batches) if tensors is None else _gather(tensors, batches)
+    return loaded if device.type == "cpu" else (substitute(batch, Tensor, lambda t: t.to(device)) for batch in loaded)
+
+
+def _gather(tensors: Sequence[Tensor], batches: Sequence[Rows]) -> Iterator[Any]:
+    """Small batches are copied several at a time, since each call costs more than its copy."""
+    together = max(1, _GATHERED_ROWS // len(batches[0]))
+    for start in range(0, len(batches), together):
+        group = batches[start : start + together]
+        index, sizes = torch.from_numpy(np.concatenate(group)), [len(rows) for rows in group]
+        columns = [tensor.index_select(0, index.to(tensor.device)).split_with_sizes(sizes) for tensor in tensors]
+        yield from zip(*columns, strict=True)
 
 
 def _collate(dataset: Dataset[Any], rows: list[int]) -> Any:

@@ -70,10 +70,13 @@ class _LightSGD:
     def step(self, closure: None = None) -> None:
         parameters = [parameter for parameter in self._velocities if parameter.grad is not None]
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        if not self._options["momentum"] and not self._options["weight_decay"]:
+            with torch.no_grad():
+                torch._foreach_add_(parameters, gradients, alpha=-self._options["lr"])
+            return
         velocities = [self._velocities[parameter] for parameter in parameters]
-        is_sparse = any(gradient.is_sparse for gradient in gradients)
         with torch.no_grad():
-            sgd(parameters, gradients, velocities, is_sparse, **self._options)
+            sgd(parameters, gradients, velocities, any(gradient.is_sparse for gradient in gradients), **self._options)
         if self._options["momentum"]:
             self._velocities.update(zip(parameters, velocities, strict=True))
 
