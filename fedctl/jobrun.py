@@ -1,7 +1,9 @@
 """One run of a job, from its directory to its summary."""
 
 import contextlib
+import ctypes
 import platform
+import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,8 +24,9 @@ from fedctl.hoststate import single_threaded
 from fedctl.local.process import WorkerProcess, usable_cores
 from fedctl.model import FLModel
 from fedctl.plan import Plan, make_plan
+from fedctl.policy import Policy
 from fedctl.progress import GoalReached
-from fedctl.resolver import Policy, jsonable
+from fedctl.resolver import jsonable
 from fedctl.rundir import RunDirectory
 from fedctl.session import Session
 from fedctl.spec import FORMAT_VERSION
@@ -53,13 +56,18 @@ class JobRun:
 
     def __init__(self, plan: Plan, directory: RunDirectory) -> None:
         self.plan, self.directory = plan, directory
+        self.label = plan.spec.name  # the job, in events and logs
+        self.events: EventLog | None = None
         self.core_share: Callable[[], int | None] = lambda: None
         self.spare: WorkerProcess | None = None
         self._checkpoint: dict[str, Tensor] | None = None
         self._damaged: list[str] | None = None  # a list when resuming
         self._session: Session | None = None
         self._cancelled = False
+        self._fault: str | None = None
         self.in_user_code = False  # and not yet storing the results
+        self._leaving_user_code = threading.Lock()
+        self._thread: int | None = None
         self.summary: dict[str, Any] | None = None
 
     @classmethod
@@ -103,10 +111,23 @@ class JobRun:
             undo.pop_all()
         return self
 
-    def cancel(self) -> None:
-        """From any thread, or a signal handler."""
-        self._cancelled = True
+    def abandon(self) -> None:
+        """Release a run that will not be executed."""
+        self.directory.close()
+        self.plan.close()
+
+    def cancel(self, fault: str | None = None) -> None:
+        """From any thread, or a signal handler. With a ``fault``, the job ends as failed, for that reason."""
+        if not self._cancelled:
+            self._fault, self._cancelled = fault, True
         self.plan.executor.wake()
+
+    def interrupt(self) -> None:
+        """From another thread: raise inside a cancelled job whose Python code never waits, as Ctrl-C would."""
+        with self._leaving_user_code:
+            thread, self._thread = self._thread, None
+            if thread is not None:
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(_Cancelled))
 
     def _check_cancelled(self) -> None:
         if self._cancelled:
@@ -116,16 +137,17 @@ class JobRun:
         """Raises JobError, SpecError for what only a worker could find out, or the caller's KeyboardInterrupt."""
         plan, directory = self.plan, self.directory
         with contextlib.ExitStack() as stack:
-            stack.callback(plan.close)
-            stack.callback(directory.close)
+            stack.callback(self.abandon)
             stack.enter_context(single_threaded())
             if self._damaged is not None:
                 directory.prepare_to_continue()
-            events = EventLog(directory.path / "events.jsonl", plan.spec.name, plan.plugins)
+            events = self.events = EventLog(directory.path / "events.jsonl", self.label, plan.plugins)
             stack.callback(events.close)
             stack.callback(self._forget_session, events)
-            failure = _failure_of(lambda: self._run(events))
+            failure = _failure_of(lambda: self._run_interruptibly(events))
             self.in_user_code = False
+            if self._fault is not None and isinstance(failure, JobCancelledError):
+                failure = JobError(self._fault)
             failure = _first(failure, _failure_of(lambda: self._store(interrupted=failure is not None)))
             failure = _first(failure, _failure_of(lambda: plan.executor.close(completed=failure is None)))
             with contextlib.suppress(*([OSError] if failure else [])):
@@ -140,6 +162,14 @@ class JobRun:
             saved = self._session.shelf.saved.get(None) if self._session else None
             model = FLModel() if saved is None else saved.with_params(saved.params and saved.params.to("cpu"))
             return Result(model, directory.history, directory.path)
+
+    def _run_interruptibly(self, events: EventLog) -> None:
+        try:
+            self._thread = threading.get_ident()
+            self._run(events)
+        finally:
+            with self._leaving_user_code:  # so that no interruption can land while the results are stored
+                self._thread = None
 
     def _run(self, events: EventLog) -> None:
         plan, workflow = self.plan, self.plan.workflow
@@ -201,7 +231,7 @@ class JobRun:
             "format_version": FORMAT_VERSION,
             "name": self.plan.spec.name,
             "status": "cancelled" if cancelled else "failed" if failure else "completed",
-            "error": None if cancelled or failure is None else str(failure),
+            "error": None if cancelled or failure is None else str(failure) or repr(failure),
             "resumable": self.plan.workflow.resumable,
             "rounds": len(history),
             "metrics": history[-1]["metrics"] if history else {},
@@ -220,6 +250,7 @@ class JobRun:
     def _forget_session(self, events: EventLog) -> None:
         """Break the cycles, so that the models go now and not at the next collection."""
         session, self._session, self.plan.workflow._running = self._session, None, None
+        self._checkpoint = None
         if session is not None:
             for part in (session.progress, session.exchange, session.scheduler, session.shelf, session):
                 vars(part).clear()
@@ -235,10 +266,12 @@ def _failure_of(step: Callable[[], object]) -> BaseException | None:
         step()
     except _Cancelled:
         return JobCancelledError("the job was cancelled")
-    except (JobError, SpecError, KeyboardInterrupt) as error:
+    except (JobError, SpecError) as error:
         return error
     except (Exception, SystemExit) as error:
         failure = JobError(f"the job failed:\n{traceback.format_exc().rstrip()}")
         failure.__cause__ = error
         return failure
+    except BaseException as error:  # the caller's own, such as KeyboardInterrupt: raised once the workers are gone
+        return error
     return None

@@ -1,16 +1,20 @@
 """Turns a component as a job writes it into a ``Component``, collecting every problem on the way."""
 
 import dataclasses
-import functools
 import json
+import sys
 import traceback
-from collections.abc import Callable, Collection, Mapping
+import typing
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
-from pathlib import Path
+from os import PathLike
+from pathlib import Path, PurePath
 from types import ModuleType
 from typing import Annotated, Any, NoReturn
 
-from pydantic import BaseModel, NonNegativeInt, ValidationError
+from pydantic import BaseModel, ImportString, NonNegativeInt, ValidationError
 from pydantic_core import to_jsonable_python
 
 from fedctl.components import AtMostAllClients, Component, InputPath, Kind, MustExist
@@ -18,6 +22,7 @@ from fedctl.document import join
 from fedctl.errors import Problem, suggestion
 from fedctl.hoststate import borrowed_generators
 from fedctl.jobcode import JobCode, import_path
+from fedctl.policy import Policy as Policy
 from fedctl.registry import Registry
 from fedctl.signatures import REQUIRED, Option, is_json, signature_of
 from fedctl.spec import describe
@@ -41,14 +46,6 @@ def options_of(kind: str, target: Callable[..., Any]) -> dict[str, Option]:
     if extra := ENGINE_OPTIONS.get(kind):
         options.setdefault(extra.name, extra)
     return options
-
-
-@dataclass(frozen=True)
-class Policy:
-    """What a spec may ask for. Unless trusted: no code, no path outside its base, and only the allowed connections."""
-
-    trusted: bool = True
-    allow: Collection[str] = ()
 
 
 @dataclass
@@ -80,10 +77,14 @@ class Resolver:
         before = len(self.problems)
         if isinstance(written, Component):
             written = {"type": written.target, **written.options}
+        written = _unmarked(written)
         given = dict(written) if isinstance(written, Mapping) else {"type": written}
         type_path = join(path, "type") if isinstance(written, Mapping) else path
         try:
-            name, target = self._target(kind, given.pop("type", None), type_path)
+            named = self.policy.own_object(path, _unmarked(given.pop("type", None)))
+            name, target = self._target(kind, named, type_path)
+            if not isinstance(named, str) and (":" in name or self.policy.refusal(name, target)):
+                self.policy.objects[path] = named
         except LookupError as error:
             self.problems.append(Problem(type_path, str(error)))
             return None
@@ -117,8 +118,8 @@ class Resolver:
                 target = offer.load()
             except Exception as error:
                 raise LookupError(f"{name!r} of {offer.origin} failed to load: {error}") from None
-            if getattr(target, "opens_connections", False) and not (self.policy.trusted or name in self.policy.allow):
-                raise LookupError(f"{name!r} opens connections, which this host does not allow")
+            if refusal := self.policy.refusal(name, target):
+                raise LookupError(refusal)
         if kind == "plugin" and (isinstance(target, ModuleType) or not callable(target)):
             return name, lambda: target
         if not callable(target) or (kind == "model" and hasattr(type(target), "state_dict")):
@@ -132,7 +133,8 @@ class Resolver:
         if "<" in attribute or not all(part.isidentifier() for part in module_name.split(".")):
             raise LookupError(f"{name} cannot be imported; if it was a Python object, pass that object again")
         try:
-            with borrowed_generators():
+            is_loaded = module_name in sys.modules and not self.code.holds(module_name)
+            with nullcontext() if is_loaded else borrowed_generators():
                 found: Any = self.code.module(module_name)
         except (Exception, SystemExit) as error:
             if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
@@ -162,6 +164,8 @@ class Resolver:
             if nested := self.resolve(option.kind, value, path):
                 values[name], document[name] = nested.component, nested.document
             return
+        if (marked := _unmarked(value)) is not value and (own := self.policy.own_object(path, marked)) is not marked:
+            value = own
         written = jsonable(value)
         # A default, also when a run's job.json spells it out, is the callable's own and need not fit its annotation.
         is_default = name not in given or (
@@ -170,12 +174,16 @@ class Resolver:
         if name in given or PYTHON_OBJECT not in json.dumps(written):
             document[name] = written
         try:
-            if not is_default or not is_json(value):
-                value = self._validated(option, value) if name in given else value
-                values[name] = _map_paths(value, functools.partial(self._located, option=option))
+            if not is_default or (name in given and not is_json(value)):
+                if _unmarked(written) is not written and not is_json(value):
+                    self.policy.objects[path] = value
+                value = self._validated(option, value)
+                values[name] = _map_paths(value, lambda found: self._located(found, option, chosen=True))
+            elif not is_json(option.default):
+                values[name] = _map_paths(option.default, lambda found: self._located(found, option, chosen=False))
         except ValidationError as error:
             self.problems += _option_problems(error, path)
-        except ValueError as error:
+        except (ValueError, OSError, RuntimeError) as error:  # the last two: an overlong path, a loop of links
             self.problems.append(Problem(path, str(error)))
         else:
             limit = self.client_count
@@ -185,12 +193,19 @@ class Resolver:
     def _validated(self, option: Option, value: Any) -> Any:
         if isinstance(value, dict) and PYTHON_OBJECT in value:
             raise ValueError(f"JSON could not hold {value[PYTHON_OBJECT]}; pass that object again")
-        return option.validate(value)
+        types = list(_types(option.annotation))
+        if not self.policy.trusted and any(part is ImportString or type(part) is ImportString for part in types):
+            raise ValueError("this option names code, which this host does not allow")
+        value = option.validate(value)
+        is_path = str in types and any(isinstance(part, type) and issubclass(part, PathLike) for part in types)
+        return Path(value) if is_path and isinstance(value, str) else value  # `str | Path` is a path too
 
-    def _located(self, path: Path, option: Option) -> Path:
-        located = (self.code.base / (path.expanduser() if self.policy.trusted else path)).resolve()
-        if not self.policy.trusted and not located.is_relative_to(self.code.base):
-            raise ValueError(f"{str(path)!r} is outside the job's folder, which this host does not allow")
+    def _located(self, path: Path, option: Option, chosen: bool) -> Path:
+        """``chosen`` is False for a default, which is the component's own and so not the policy's concern."""
+        is_free = self.policy.trusted or not chosen
+        located = (
+            (self.code.base / path.expanduser()).resolve() if is_free else self.policy.confine(path, self.code.base)
+        )
         if MustExist in option.markers and self.check_files and not located.exists():
             raise ValueError(f"{located} does not exist")
         return located
@@ -206,13 +221,26 @@ def jsonable(value: Any) -> Any:
         return {PYTHON_OBJECT: import_path(value)}
 
 
+def _unmarked(value: Any) -> Any:
+    """The name inside a marker that ``jsonable`` wrote, or else the value itself."""
+    return value[PYTHON_OBJECT] if isinstance(value, dict) and value.keys() == {PYTHON_OBJECT} else value
+
+
+def _types(annotation: Any) -> Iterator[Any]:
+    yield typing.get_origin(annotation) or annotation
+    for argument in typing.get_args(annotation):
+        yield from _types(argument)
+
+
 def _map_paths(value: Any, locate: Callable[[Path], Path]) -> Any:
-    if isinstance(value, Path):
-        return locate(value)
-    if type(value) in (list, tuple, set):
+    if isinstance(value, PurePath):
+        return locate(Path(value))
+    if type(value) in (list, tuple, set, frozenset, deque):
         return type(value)(_map_paths(item, locate) for item in value)
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(_map_paths(item, locate) for item in value)
     if type(value) is dict:
-        return {key: _map_paths(item, locate) for key, item in value.items()}
+        return {_map_paths(key, locate): _map_paths(item, locate) for key, item in value.items()}
     if isinstance(value, BaseModel):
         return value.model_copy(update=_map_paths(dict(value), locate))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
