@@ -117,6 +117,16 @@ class Layout:
             for group in self.groups
         )
 
+    @cached_property
+    def contents(self) -> list[tuple[list[str], list[int]]]:
+        """The names and sizes in each of ``groups``, in order. Splitting a flat by them is the quick way to its parts."""
+        contents: list[tuple[list[str], list[int]]] = [([], []) for _ in self.groups]
+        for name, slot in self.slots.items():
+            if not slot.fixed and name not in self.aliases:
+                contents[slot.group][0].append(name)
+                contents[slot.group][1].append(slot.size)
+        return contents
+
     def mismatch(self, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
         """Why tensors of these shapes do not fit, or None. Fixed keys and tied duplicates may be absent."""
         for name, shape in shapes.items():

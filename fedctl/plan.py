@@ -202,7 +202,7 @@ class _Planner:
             if part and getattr(part.component.target, "validate_by_building", False):
                 self._built(part, path)
         for needed in getattr(trainer and trainer.component.target, "requires", ()):
-            if self.written.get(needed) is None:
+            if self.written.get(needed) is None and not any(needed in settings for settings in config.values()):
                 self.problems.append(Problem(needed, f"the trainer {self.documents['trainer']['type']!r} needs one"))
         self.resolver.check_files = data_is_here
         before = len(self.problems)

@@ -41,6 +41,8 @@ class Supervised:
         cohort: The most clients to train as one stacked model. 1 is the ordinary PyTorch loop.
     """
 
+    requires = ("model", "data")
+    validate_by_building = True
     reads_overrides = True
     evaluation_chunk = 2500
 
