@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
-from fedctl import InputPath, Problem, SpecError
+from fedctl import InputPath
+from fedctl_plugins.data.sources import refusal
 
 _UNSIGNED_BYTES = b"\0\0\x08"
 _MAX_BYTES = 4 << 30
@@ -25,14 +26,10 @@ def idx(path: InputPath) -> tuple[TensorDataset, TensorDataset | None]:
         path: Holds `train-images-idx3-ubyte` and `train-labels-idx1-ubyte`, and optionally the `t10k` or `test` pair.
     """
     if not path.is_dir():
-        raise _refusal(f"{path} is not a folder")
+        raise refusal(f"{path} is not a folder")
     if (train := _split(path, "train")) is None:
-        raise _refusal(f"{path} has no train-images-idx3-ubyte, plain or as .gz")
+        raise refusal(f"{path} has no train-images-idx3-ubyte, plain or as .gz")
     return train, _split(path, "(t10k|test)")
-
-
-def _refusal(message: str) -> SpecError:
-    return SpecError([Problem("data.path", message)])
 
 
 def _split(folder: Path, split: str) -> TensorDataset | None:
@@ -40,10 +37,10 @@ def _split(folder: Path, split: str) -> TensorDataset | None:
     if image_file is None and label_file is None:
         return None
     if image_file is None or label_file is None:
-        raise _refusal(f"{image_file or label_file} has no file of {'labels' if image_file else 'images'} beside it")
+        raise refusal(f"{image_file or label_file} has no file of {'labels' if image_file else 'images'} beside it")
     images, labels = _read(image_file, 3), _read(label_file, 1)
     if len(images) != len(labels):
-        raise _refusal(f"{image_file} has {len(images)} images, but {label_file.name} has {len(labels)} labels")
+        raise refusal(f"{image_file} has {len(images)} images, but {label_file.name} has {len(labels)} labels")
     return TensorDataset(images.unsqueeze(1).float().div_(255), labels.long())
 
 
@@ -51,7 +48,7 @@ def _find(folder: Path, stem: str) -> Path | None:
     pattern = re.compile(rf"(?!\.)(.*[-_])?{stem}-ubyte(\.gz)?")
     files = sorted(file for file in folder.iterdir() if pattern.fullmatch(file.name) and file.is_file())
     if len({file.name.removesuffix(".gz") for file in files}) > 1:
-        raise _refusal(f"{folder} holds more than one dataset: {', '.join(file.name for file in files)}")
+        raise refusal(f"{folder} holds more than one dataset: {', '.join(file.name for file in files)}")
     return files[0] if files else None
 
 
@@ -60,15 +57,15 @@ def _read(path: Path, dimensions: int) -> torch.Tensor:
         with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
             header = file.read(4 + 4 * dimensions)
             if header[:4] != _UNSIGNED_BYTES + bytes([dimensions]) or len(header) < 4 + 4 * dimensions:
-                raise _refusal(f"{path} is not an IDX file of unsigned bytes in {dimensions} dimensions")
+                raise refusal(f"{path} is not an IDX file of unsigned bytes in {dimensions} dimensions")
             shape = struct.unpack(f">{dimensions}I", header[4:])
             if (size := math.prod(shape)) > _MAX_BYTES:
-                raise _refusal(f"{path} claims {size} bytes, and the limit is {_MAX_BYTES >> 30} GB")
+                raise refusal(f"{path} claims {size} bytes, and the limit is {_MAX_BYTES >> 30} GB")
             content = bytearray()
             while len(content) <= size and (chunk := file.read(_CHUNK)):  # so that a false header costs no memory
                 content += chunk
     except (OSError, EOFError, zlib.error) as error:
-        raise _refusal(f"cannot read {path}: {error}") from None
+        raise refusal(f"cannot read {path}: {error}") from None
     if len(content) != size:
-        raise _refusal(f"{path} is {'shorter' if len(content) < size else 'longer'} than its header says")
+        raise refusal(f"{path} is {'shorter' if len(content) < size else 'longer'} than its header says")
     return torch.from_numpy(np.frombuffer(content, dtype=np.uint8).reshape(shape))

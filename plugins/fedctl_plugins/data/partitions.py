@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from fedctl import Examples, Problem, SpecError, iid
 
@@ -53,3 +53,23 @@ class Shards:
         dealt = rng.permutation(shards) % clients
         owners[np.argsort(examples.labels, kind="stable")] = dealt[np.arange(size) * shards // size]
         return owners
+
+
+@dataclass
+class Quantity:
+    """Random shares whose sizes follow a Dirichlet distribution. Every client sees about the same mix of classes.
+
+    Args:
+        alpha: Smaller makes the sizes more unequal.
+        min_size: The fewest examples that a client gets.
+    """
+
+    alpha: PositiveFloat = 0.5
+    min_size: NonNegativeInt = 1
+
+    def __call__(self, examples: Examples, clients: int, rng: np.random.Generator) -> NDArray[np.int64]:
+        if (spare := len(examples) - clients * self.min_size) < 0:
+            message = f"{len(examples)} examples are too few to give {clients} clients {self.min_size} each"
+            raise SpecError([Problem("data.partition", message)])
+        sizes = self.min_size + rng.multinomial(spare, rng.dirichlet(np.full(clients, self.alpha)))
+        return rng.permutation(np.repeat(np.arange(clients), sizes))

@@ -1,0 +1,1 @@
+"""``fedctl report``: one HTML page about one or more runs."""
