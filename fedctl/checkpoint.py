@@ -1,6 +1,8 @@
 """Writes checkpoints and models off the job's thread, and reads back the newest whole checkpoint."""
 
+import contextlib
 import json
+import math
 import time
 import zlib
 from collections.abc import Callable, Mapping
@@ -19,11 +21,16 @@ from fedctl.executor import Executor
 from fedctl.hoststate import single_threaded
 from fedctl.rundir import RunDirectory, write_atomically
 from fedctl.spec import FORMAT_VERSION
-from fedctl.values import to_tensors
+from fedctl.values import plain_part, to_tensors
 
 _KEPT = 2
+# The most of a run's wall time that taking captures, and writing them, may cost.
 _CAPTURE_SHARE = 0.01
-_WRITE_SHARE = 0.04
+_WRITE_SHARE = 0.03
+
+
+class _ChecksumError(Exception):
+    pass
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:
@@ -40,23 +47,39 @@ def checkpoint_files(run: Path) -> list[Path]:
     return sorted((run / "checkpoint").glob("[0-9]*.safetensors"), reverse=True)
 
 
-def read_newest(run: Path) -> tuple[dict[str, Tensor] | None, list[str]]:
-    """The newest whole checkpoint, if any, and what was wrong with each newer one."""
-    damaged = []
-    for path in checkpoint_files(run):
+def read_newest(run: Path, history_lines: float = math.inf) -> tuple[dict[str, Tensor] | None, list[str]]:
+    """The newest whole checkpoint that the history reaches, if any, and what was wrong with each newer one."""
+    files, damaged = checkpoint_files(run), []
+    for path in files:
         try:
-            with safetensors.safe_open(path, "pt") as file:
-                metadata = file.metadata() or {}
-                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        except (safetensors.SafetensorError, OSError) as error:
+            tensors = _read(path)
+        except (safetensors.SafetensorError, OSError, _ChecksumError) as error:
             damaged.append(f"{path} is not a whole checkpoint ({error})")
             continue
+        if (needed := plain_part(tensors, "history_lines")) <= history_lines:
+            return tensors, damaged
+        damaged.append(f"{path} follows {needed} rounds, but history.jsonl has only {history_lines} whole lines")
+    # Before a run's only checkpoint comes its beginning. Any other damage is not for fedctl to write over.
+    if files and not (len(files) == 1 and _begins_as_safetensors(files[0])):
+        raise SpecError("; ".join([*damaged, f"delete {run / 'checkpoint'} to start again from the beginning"]))
+    return None, damaged
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    with safetensors.safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
         if (version := metadata.get("format_version", "")).isdecimal() and int(version) > FORMAT_VERSION:
             raise SpecError(f"{path} has format {version}; this release reads up to {FORMAT_VERSION}. Upgrade fedctl")
-        if metadata.get("crc32") == _checksum(tensors):
-            return tensors, damaged
-        damaged.append(f"{path} is not a whole checkpoint (its checksum is wrong)")
-    return None, damaged
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    if metadata.get("crc32") != _checksum(tensors):
+        raise _ChecksumError("its checksum is wrong")
+    return tensors
+
+
+def _begins_as_safetensors(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return b'{"'.startswith(file.read(10)[8:])
+    return False
 
 
 class Checkpointer:
