@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fedctl.api import resume as resume
     from fedctl.api import run as run
     from fedctl.backlog import Backlog as Backlog
+    from fedctl.client.link import ScriptLink as ScriptLink
     from fedctl.components import ClientCount as ClientCount
     from fedctl.components import Component as Component
     from fedctl.components import InputPath as InputPath
@@ -21,8 +22,14 @@ if TYPE_CHECKING:
     from fedctl.controller import ModelController as ModelController
     from fedctl.data import Examples as Examples
     from fedctl.data import iid as iid
+    from fedctl.discounted import DiscountedMean as DiscountedMean
     from fedctl.document import differences as differences
     from fedctl.document import parse_settings as parse_settings
+    from fedctl.embedding.engine import Engine as Engine
+    from fedctl.embedding.job import Job as Job
+    from fedctl.embedding.job import current_job as current_job
+    from fedctl.embedding.limits import Limits as Limits
+    from fedctl.embedding.stream import EventStream as EventStream
     from fedctl.errors import JobCancelledError as JobCancelledError
     from fedctl.errors import JobError as JobError
     from fedctl.errors import Problem as Problem
@@ -33,13 +40,18 @@ if TYPE_CHECKING:
     from fedctl.events import Event as Event
     from fedctl.executor import Executor as Executor
     from fedctl.executor import ExecutorContext as ExecutorContext
+    from fedctl.gossip.buffer import GossipBuffer as GossipBuffer
+    from fedctl.gossip.swarm import Swarm as Swarm
+    from fedctl.gossip.topology import Topology as Topology
     from fedctl.hookspecs import hookimpl as hookimpl
     from fedctl.hoststate import borrowed_generators as borrowed_generators
     from fedctl.jobcode import JobCode as JobCode
     from fedctl.jobrun import Result as Result
     from fedctl.layout import Layout as Layout
     from fedctl.layout import Role as Role
+    from fedctl.local.arena import Arena as Arena
     from fedctl.local.executor import LocalExecutor as LocalExecutor
+    from fedctl.local.window import Station as Station
     from fedctl.memory import cleanup_memory as cleanup_memory
     from fedctl.model import FLModel as FLModel
     from fedctl.model import ParamsType as ParamsType
@@ -48,16 +60,18 @@ if TYPE_CHECKING:
     from fedctl.participant import Shard as Shard
     from fedctl.plan import Plan as Plan
     from fedctl.plan import make_plan as make_plan
+    from fedctl.policy import Policy as Policy
     from fedctl.population import ClientInfo as ClientInfo
     from fedctl.population import Population as Population
     from fedctl.population import Roster as Roster
     from fedctl.registry import Registry as Registry
-    from fedctl.resolver import Policy as Policy
     from fedctl.runtime import Runtime as Runtime
+    from fedctl.runtime import describe_error as describe_error
     from fedctl.shipping import ship as ship
     from fedctl.shipping import unship as unship
     from fedctl.spec import JobSpec as JobSpec
     from fedctl.store import Allocator as Allocator
+    from fedctl.store import Store as Store
     from fedctl.store import allocator_for as allocator_for
     from fedctl.tasks import Outcome as Outcome
     from fedctl.tasks import Setup as Setup
@@ -72,37 +86,48 @@ if TYPE_CHECKING:
 _MODULES = {
     "aggregation": "Aggregator MetricsMean WeightedMean",
     "api": "resume run",
-    "jobrun": "Result",
     "backlog": "Backlog",
-    "conditions": "IdleClients",
+    "client.link": "ScriptLink",
     "components": "ClientCount Component InputPath Kind",
+    "conditions": "IdleClients",
     "controller": "ModelController",
     "data": "Examples iid",
+    "discounted": "DiscountedMean",
     "document": "differences parse_settings",
-    "errors": "suggestion JobCancelledError JobError Problem SpecError check_non_negative_int missing_extra",
+    "embedding.engine": "Engine",
+    "embedding.job": "Job current_job",
+    "embedding.limits": "Limits",
+    "embedding.stream": "EventStream",
+    "errors": "JobCancelledError JobError Problem SpecError check_non_negative_int missing_extra suggestion",
     "events": "Event",
     "executor": "Executor ExecutorContext",
+    "gossip.buffer": "GossipBuffer",
+    "gossip.swarm": "Swarm",
+    "gossip.topology": "Topology",
     "hookspecs": "hookimpl",
+    "hoststate": "borrowed_generators",
+    "jobcode": "JobCode",
+    "jobrun": "Result",
     "layout": "Layout Role",
+    "local.arena": "Arena",
     "local.executor": "LocalExecutor",
+    "local.window": "Station",
     "memory": "cleanup_memory",
     "model": "FLModel ParamsType",
     "params": "Params",
     "participant": "Client Shard",
     "plan": "Plan make_plan",
-    "registry": "Registry",
+    "policy": "Policy",
     "population": "ClientInfo Population Roster",
-    "resolver": "Policy",
-    "workload": "Workload derive_seed",
+    "registry": "Registry",
+    "runtime": "Runtime describe_error",
     "shipping": "ship unship",
-    "hoststate": "borrowed_generators",
-    "jobcode": "JobCode",
-    "runtime": "Runtime",
     "spec": "JobSpec",
-    "store": "Allocator allocator_for",
+    "store": "Allocator Store allocator_for",
     "tasks": "Outcome Setup Task",
     "updates": "FilteredUpdate checked_result",
     "values": "decode_value encode_value",
+    "workload": "Workload derive_seed",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
@@ -110,6 +135,8 @@ if not TYPE_CHECKING:
     __all__ = sorted(_HOMES)
 
     def __getattr__(name: str) -> Any:
+        if name in ("client", "testing"):
+            return importlib.import_module(f"fedctl.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'fedctl' has no attribute {name!r}")
         value = globals()[name] = getattr(importlib.import_module(f"fedctl.{_HOMES[name]}"), name)

@@ -2,6 +2,8 @@
 
 import heapq
 import itertools
+from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from fedctl.tasks import Outcome, Task
@@ -24,9 +26,12 @@ class Backlog:
         self._heap: list[tuple[float, int, Queued]] = []
         self._wanted: set[int] = set()
         self._numbers = itertools.count()
+        self.resident = False  # from the Setup
+        self._homes: dict[int | None, Hashable] = {}
+        self._reserved: defaultdict[Hashable, list[tuple[float, int, Queued]]] = defaultdict(list)
 
     def __len__(self) -> int:
-        return len(self._heap)
+        return len(self._heap) + sum(map(len, self._reserved.values()))
 
     def add(self, cohort: list[Task], priority: float) -> None:
         self._push(Queued(priority, next(self._numbers), cohort))
@@ -38,19 +43,30 @@ class Backlog:
     def discard(self, task: int) -> None:
         self._wanted.discard(task)
 
-    def take(self, most: int = 1) -> list[Queued]:
-        """Up to ``most`` cohorts that are still wanted. One that has lost a worker before goes alone."""
+    def take(self, most: int = 1, worker: Hashable = None) -> list[Queued]:
+        """Up to ``most`` cohorts that are still wanted. One that has lost a worker before goes alone.
+
+        With a ``resident`` trainer, a client stays with the ``worker`` that first took it. So offer work to each.
+        """
         taken: list[Queued] = []
-        while self._heap and len(taken) < most and not (taken and (taken[0].attempts or self._heap[0][2].attempts)):
-            queued = heapq.heappop(self._heap)[2]
+        while len(taken) < most and (heap := self._reserved.get(worker) or self._heap):
+            if taken and (taken[0].attempts or heap[0][2].attempts):
+                break
+            entry = heapq.heappop(heap)
+            queued, client = entry[2], entry[2].cohort[0].client
             ids = [task.id for task in queued.cohort]
-            if not self._wanted.isdisjoint(ids):
+            if self.resident and client is not None and (home := self._homes.setdefault(client, worker)) != worker:
+                heapq.heappush(self._reserved[home], entry)
+            elif not self._wanted.isdisjoint(ids):
                 self._wanted.difference_update(ids)
                 taken.append(queued)
         return taken
 
-    def retry(self, interrupted: list[Queued]) -> list[Outcome]:
+    def retry(self, interrupted: list[Queued], worker: Hashable = None) -> list[Outcome]:
         """Queue a lost worker's cohorts again. Returns the outcomes of those that have lost too many."""
+        self._homes = {client: home for client, home in self._homes.items() if home != worker}
+        for entry in self._reserved.pop(worker, ()):
+            heapq.heappush(self._heap, entry)
         hopeless = []
         for queued in interrupted:
             queued.attempts += 1

@@ -48,9 +48,9 @@ class IdleClients:
 class Conditions:
     """Runs a job's ``reply_delay``, ``dropout``, ``offline`` and ``sampler``, each on a generator of its own.
 
-    A delay is ``delay(client, rng) -> seconds``. A sampler is ``sampler(count, idle, rng) -> indices``, and its
-    ``state``, if it has one, is checkpointed. An offline rule has ``online(clients, now) -> (starts, ends)``: each
-    client's present or next period online.
+    A delay is ``delay(client, rng) -> seconds``. A sampler is ``sampler(count, idle, rng) -> indices``. An offline
+    rule has ``online(clients, now) -> (starts, ends)``: each client's present or next period online. The ``state`` of
+    any of them, if it has one, is checkpointed.
     """
 
     def __init__(self, plan: Plan, roster: Roster, model_bytes: int) -> None:
@@ -58,7 +58,8 @@ class Conditions:
         self._delay, self._sampler, self._dropout = plan.delay, plan.sampler, plan.spec.clients.dropout
         self.offline = plan.offline if self._simulated else None
         population = Population(roster, model_bytes, plan.delay)
-        for name, part in (("delay", plan.delay), ("offline", plan.offline), ("sampler", plan.sampler)):
+        self._parts = {"delay": plan.delay, "offline": plan.offline, "sampler": plan.sampler}
+        for name, part in self._parts.items():
             if hasattr(part, "bind"):
                 part.bind(population, np.random.default_rng(derive_seed(seed, "bind", name)))
         self._rngs = {name: np.random.default_rng(derive_seed(seed, name)) for name in ("delay", "dropout", "sampler")}
@@ -83,11 +84,16 @@ class Conditions:
     def capture(self) -> dict[str, Any]:
         return {
             "generators": {name: rng.bit_generator.state for name, rng in self._rngs.items()},
-            "sampler": freeze(getattr(self._sampler, "state", None), "the sampler's state"),
+            "states": {
+                name: freeze(part.state, f"the {name}'s state")
+                for name, part in self._parts.items()
+                if hasattr(part, "state")
+            },
         }
 
     def restore(self, captured: dict[str, Any]) -> None:
         for name, state in captured["generators"].items():
             self._rngs[name].bit_generator.state = state
-        if captured["sampler"] is not None:
-            self._sampler.state = captured["sampler"]
+        for name, state in captured["states"].items():
+            if hasattr(self._parts[name], "state"):
+                self._parts[name].state = state

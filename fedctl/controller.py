@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     import numpy as np
 
     from fedctl.aggregation import Aggregator
@@ -24,6 +26,8 @@ class ModelController(ABC):
     """
 
     resumable = False
+    confidential = False
+    """Keep what single clients did out of the history, events and summary, as differential privacy needs."""
     current_round: int = 0
     _running: Session | None = None
 
@@ -49,6 +53,11 @@ class ModelController(ABC):
     def now(self) -> float:
         """Seconds on the job clock."""
         return self._session.scheduler.now
+
+    @property
+    def run_directory(self) -> Path:
+        """Where the run's files are. A resume does not roll back what a workflow writes there itself."""
+        return self._session.path
 
     @property
     def clients(self) -> Roster:
@@ -106,9 +115,14 @@ class ModelController(ABC):
     def receive(self, timeout: None = None) -> FLModel: ...
     @overload
     def receive(self, timeout: float) -> FLModel | None: ...
-    def receive(self, timeout: float | None = None) -> FLModel | None:
-        """The next task of ``send_model`` to end; a lost or skipped one has ``error`` set. None at the timeout."""
-        return self._session.receive(timeout)
+    @overload
+    def receive(self, *, before: float) -> FLModel | None: ...
+    def receive(self, timeout: float | None = None, *, before: float | None = None) -> FLModel | None:
+        """The next task of ``send_model`` to end; a lost or skipped one has ``error`` set. None at the timeout.
+
+        ``before`` is a deadline on the job clock instead. A task that ends at that very time is left for later.
+        """
+        return self._session.receive(timeout, before)
 
     def rounds(self, num_rounds: int, start_round: int = 0) -> Iterator[int]:
         """The round numbers. Between rounds it evaluates, records, checkpoints, checks ``stop`` and cleans memory."""

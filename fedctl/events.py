@@ -14,6 +14,8 @@ import structlog
 from fedctl.registry import hooks_of
 
 _FLUSH_SECONDS = 0.25
+# These tell who took part, or what their data is like.
+_REVEALING = frozenset({"task_sent", "result_received", "task_lost", "task_abandoned", "data_partitioned"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,9 +49,9 @@ def finite(value: Any) -> Any:
 
 
 class EventLog:
-    def __init__(self, path: Path, job: str, plugins: Iterable[object]) -> None:
-        self._file = path.open("a", encoding="utf-8")
-        self._job = job
+    def __init__(self, path: Path, job: str, plugins: Iterable[object], confidential: bool = False) -> None:
+        self._file = path.open("ab")  # binary, which readers on other threads can safely flush
+        self._job, self._confidential = job, confidential
         self._listeners = [hook for plugin in plugins if (hook := hooks_of(plugin).get("on_event"))]
         # Unconfigured, structlog would print every task to the host's standard output.
         self._host = structlog.get_logger("fedctl").bind(job=job) if structlog.is_configured() else None
@@ -63,10 +65,12 @@ class EventLog:
         return time.monotonic() - self.started
 
     def emit(self, event: str, level: str = "info", **data: Any) -> None:
+        if self._confidential and (event in _REVEALING or (event == "log" and data.get("client"))):
+            return
         (round_, now), wall = self.clock(), time.monotonic()
         round_, elapsed = data.pop("round", round_), int((wall - self.started) * 1e6) / 1e6
         record = {"event": event, "level": level, "round": round_, "time": now, "elapsed": elapsed, **data}
-        self._file.write(f"{self._render(None, level, record)!s}\n")
+        self._file.write(f"{self._render(None, level, record)!s}\n".encode())
         if level != "debug" or wall - self._flushed > _FLUSH_SECONDS:
             self.flush()
         if self._host is not None:

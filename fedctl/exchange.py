@@ -97,14 +97,14 @@ class Exchange:
         if not has_callback:
             self.unread.append((task, result))
 
-    def receive(self, timeout: float | None) -> FLModel | None:
+    def receive(self, deadline: float) -> FLModel | None:
         if self.unread:
             task, result = self.unread.popleft()
             result.staleness = self._round_now() - task.round
             return result
-        if timeout is None and not self.scheduler.tasks:
+        if deadline == math.inf and not self.scheduler.tasks:
             raise JobError("receive() would wait for ever: no task is in flight. Send one first, or give a timeout")
-        ended = self.scheduler.next_end(math.inf if timeout is None else self.scheduler.now + timeout)
+        ended = self.scheduler.next_end(deadline)
         return None if ended is None else self._deliver(ended)
 
     def _deliver(self, task: InFlight) -> FLModel:

@@ -6,6 +6,7 @@ Two jobs' modules of one name therefore never collide, ``sys.path`` is left alon
 import builtins
 import importlib
 import importlib.util
+import os
 import secrets
 import sys
 from collections.abc import Mapping, Sequence
@@ -14,21 +15,30 @@ from types import ModuleType
 from typing import Any
 
 PREFIX = "_fedctl_job_"
+_OWN_PACKAGES = ("fedctl", "fedctl_plugins", "fedctl_workflows")
 
 
 class JobCode:
-    def __init__(self, base: Path, package: str | None = None) -> None:
-        self.base = base
+    def __init__(self, base: Path, package: str | None = None, trusted: bool = True) -> None:
+        self.base, self.trusted = base, trusted
         self.package = package or PREFIX + secrets.token_hex(4)
         self._builtins = {**vars(builtins), "__import__": self._import}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return JobCode, (self.base, self.package)
+        return JobCode, (self.base, self.package, self.trusted)
+
+    def enter(self) -> None:
+        """In a worker: make the job's folder the working one, and importable if its code is trusted."""
+        os.chdir(self.base)
+        if self.trusted:
+            sys.path.append(str(self.base))
+        else:
+            os.environ["PYTHONSAFEPATH"] = "1"  # or a child Python would import from the working directory
 
     def holds(self, name: str) -> bool:
         """Whether a module's top-level package lies beside the job file."""
         top = name.partition(".")[0]
-        if not top.isidentifier() or top.startswith("fedctl") or top == "__main__":
+        if not self.trusted or not top.isidentifier() or top in _OWN_PACKAGES or top == "__main__":
             return False
         if (self.base / f"{top}.py").is_file() or (self.base / top / "__init__.py").is_file():
             return True
@@ -65,6 +75,12 @@ class JobCode:
                 raise
         if parent:
             setattr(parent, last, module)
+        return module
+
+    def new_main(self, script: Path) -> ModuleType:
+        """An empty ``__main__`` in which to run a script, whose imports look in ``base`` first."""
+        module = ModuleType("__main__")
+        vars(module).update(__builtins__=self._builtins, __file__=str(script))
         return module
 
     def _import(

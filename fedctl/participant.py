@@ -3,7 +3,8 @@
 import random
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -50,6 +51,14 @@ def seed_generators(seed: int, device: torch.device) -> None:
     random.seed(seed)
 
 
+class JobInfo(NamedTuple):
+    """``folder`` is where this process finds the job's own modules."""
+
+    name: str = "job"
+    seed: int = 0
+    folder: Path = Path()
+
+
 class Client:
     """One client, for the length of one task.
 
@@ -67,7 +76,9 @@ class Client:
         datasets: Callable[[], tuple[Shard | None, Shard | None]],
         module: Callable[[], nn.Module],
         stored_state: bytes | None = None,
+        job: JobInfo = JobInfo(),  # noqa: B008
     ) -> None:
+        self.job = job
         self.name, self.index, self.config, self.device, self.seed = name, index, config, device, seed
         self.notes: list[tuple[str, str]] = []
         self._load_datasets, self._load_module, self._stored_state = datasets, module, stored_state
@@ -101,9 +112,9 @@ class Client:
             return None
         return encode_value(self.state, "client.state")
 
-    def reseed(self) -> None:
-        """Seed torch, NumPy and ``random`` as at the start of this task."""
-        seed_generators(self.seed, self.device)
+    def reseed(self, seed: int | None = None) -> None:
+        """Seed torch, NumPy and ``random``: by default, as at the start of this task."""
+        seed_generators(self.seed if seed is None else seed, self.device)
 
     def log(self, message: str, level: str = "info") -> None:
         """Add a line to the job's events."""

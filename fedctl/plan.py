@@ -3,7 +3,7 @@
 import os
 import traceback
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,12 +14,13 @@ from fedctl.document import apply_settings, copied, join, merged, read_document
 from fedctl.errors import Problem, SpecError, suggestion
 from fedctl.executor import Executor
 from fedctl.jobcode import JobCode, import_path
+from fedctl.policy import Policy
 from fedctl.population import ClientNames, FixedDelay
 from fedctl.registry import Registry
-from fedctl.resolver import Policy, Resolved, Resolver, jsonable
+from fedctl.resolver import Resolved, Resolver, jsonable
 from fedctl.signatures import Option
 from fedctl.spec import ClientsSpec, JobSpec, problems_of
-from fedctl.workload import Workload
+from fedctl.workload import DataSource, Workload
 
 SpecSource = str | os.PathLike[str] | Mapping[str, Any] | JobSpec
 _SECONDS = Option("reply_delay", Annotated[float, Field(ge=0)])
@@ -57,6 +58,8 @@ def make_plan(
     """Raises SpecError with every problem in the job. ``base`` and ``plugins`` are the host's own."""
     problems: list[Problem] = []
     policy = policy or Policy()
+    if base is None and not policy.trusted:
+        policy = replace(policy, files=False)
     if isinstance(source, JobSpec):
         source = source.model_dump(exclude_unset=True)
     if isinstance(source, Mapping):
@@ -69,7 +72,7 @@ def make_plan(
     apply_settings(written, settings or {})
     if base is None and policy.trusted and isinstance(written.get("base"), str):
         folder /= written["base"]
-    code = JobCode(folder.resolve())
+    code = JobCode(folder.resolve(), trusted=policy.trusted)
     try:
         return _Planner(written, code, policy, problems).plan(plugins)
     except BaseException:
@@ -109,11 +112,12 @@ class _Planner:
         if self.problems or not (spec and workflow and workload):
             raise SpecError(self.problems)
         document = self._document(spec)
-        gc_rounds, failures = workflow.engine_option or 0, self.resolver.import_failures
+        gc_rounds, failures = workflow.engine_options["memory_gc_rounds"], self.resolver.import_failures
         plan = Plan(
             spec, document, workload, controller, executor, delay, offline, sampler, plugins, gc_rounds, failures
         )
-        for part in (controller, executor, delay, offline, sampler, *plugins):
+        filters = [stage.build() for stage in workload.filters if hasattr(stage.target, "check_job")]
+        for part in (controller, executor, delay, offline, sampler, *filters, *plugins):
             self.problems += part.check_job(plan) if hasattr(part, "check_job") else ()
         if self.problems:
             raise SpecError(self.problems)
@@ -217,13 +221,14 @@ class _Planner:
             return None
         return Workload(
             code=self.code,
+            name=spec.name,
             seed=spec.seed,
             names=self.names,
             config=config,
             model=model.component if model else None,
-            weights=model.engine_option if model else None,
-            data=(data.component, data.engine_option) if data else None,
-            own_data={name: (part.component, part.engine_option) for name, part in own_data.items()},
+            weights=model.engine_options["weights"] if model else None,
+            data=DataSource(data.component, **data.engine_options) if data else None,
+            own_data={name: DataSource(part.component, **part.engine_options) for name, part in own_data.items()},
             trainer=trainer.component,
             own_trainers={name: part.component for name, part in trainers.items()},
             evaluator=evaluator.component if evaluator else None,

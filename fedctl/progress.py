@@ -29,7 +29,8 @@ class Progress:
         self, session: Session, plan: Plan, setup: Setup, directory: RunDirectory, check_cancelled: Callable[[], None]
     ) -> None:
         self._session, self._plan, self._directory, self._check_cancelled = session, plan, directory, check_cancelled
-        self._test_chunks, self._test_clients = setup.test_chunks, setup.test_clients
+        self._confidential = plan.workflow.confidential
+        self._test_chunks, self._test_clients = setup.test_chunks, [] if self._confidential else setup.test_clients
         self.goals = Goals(plan.spec)
         self.checkpointer = Checkpointer(directory, plan.spec.checkpoint.every_seconds, plan.executor, session.events)
         self.done: list[int] = []  # the rounds finished in each of the workflow's loops over rounds()
@@ -112,16 +113,20 @@ class Progress:
                 self._record(line["round"], metrics)
         self._session.exchange.check_something_came()
         self.goals.check_reported()
+        self._session.finish_clients()
 
     def record_interrupted(self) -> None:
         """Keep the line of a round that a workflow with its own loop had finished before it failed."""
         if self._saved is not None and not self._loops:
-            self._record(self._saved[0], finite({**self._session.exchange.train_metrics.result(), **self._saved[1]}))
+            self._record(self._saved[0], finite({**self._train_metrics(), **self._saved[1]}))
+
+    def _train_metrics(self) -> dict[str, float]:
+        return {} if self._confidential else self._session.exchange.train_metrics.result()
 
     def _end_round(self, number: int, last: bool) -> None:
         exchange, every = self._session.exchange, self._plan.spec.evaluate.every
         saved_metrics, self._saved = self._saved[1] if self._saved else {}, None
-        metrics = finite({**exchange.train_metrics.result(), **saved_metrics})
+        metrics = finite({**self._train_metrics(), **saved_metrics})
         exchange.train_metrics, self.scored = MetricsMean(), False
         self.stopped = self.goals.is_met(metrics)
         if last or self.stopped or (every and (self.history_lines + 1) % every == 0):

@@ -14,9 +14,9 @@ from fedctl.errors import JobError, SpecError
 from fedctl.hoststate import borrowed_generators
 from fedctl.model import FLModel
 from fedctl.params import Params
-from fedctl.participant import Client, Shard, seed_generators
+from fedctl.participant import Client, JobInfo, Shard, seed_generators
 from fedctl.store import Allocator, allocator_for
-from fedctl.tasks import BUILD_MODEL, SCORE, Outcome, Setup, Task
+from fedctl.tasks import BUILD_MODEL, FINISH, SCORE, Outcome, Setup, Task
 from fedctl.updates import BadUpdateError, FilteredUpdate, checked_result, size_of
 from fedctl.workload import Workload, derive_seed
 from fedctl.workspace import Workspace, build_module, initial_params
@@ -41,6 +41,7 @@ class Runtime:
         self.workload, self._only = workload, only
         self.device = device or torch.device("cpu")
         self.allocator = allocator or allocator_for(self.device)
+        self._job = JobInfo(workload.name, workload.seed, workload.code.base)
         self._workspace: Workspace | None = None
         self._holder: object = None
         self._trainers: dict[str | None, Any] = {}
@@ -76,6 +77,8 @@ class Runtime:
             self._prepare(setup)
         setup.cohort_size = getattr(trainer, "cohort_size", 1) if hasattr(trainer, "train_cohort") else 1
         self._cohort_size = setup.cohort_size
+        if any(getattr(each, "resident", False) for each in self._trainers.values()):
+            setup.resident, setup.cohort_size = True, 1
         self._evaluator = trainer if hasattr(trainer, "evaluate") else workload.evaluator and workload.evaluator.build()
         if self._evaluator is not None and self.data.test:
             rows = len(self.data.test)
@@ -125,7 +128,15 @@ class Runtime:
         module = functools.partial(self._module, object(), task.model.params)
         config = self.workload.config.get(name, {}) if index is not None else {}
         return Client(
-            name, -1 if index is None else index, config, self.device, task.seed, datasets, module, task.state
+            name,
+            -1 if index is None else index,
+            config,
+            self.device,
+            task.seed,
+            datasets,
+            module,
+            task.state,
+            self._job,
         )
 
     def _score_data(self, task: Task) -> tuple[Shard | None, Shard | None]:
@@ -140,6 +151,10 @@ class Runtime:
         """An outcome for each task, in order. It never raises for a trainer's fault."""
         replies = self._train_together([task for task in cohort if self._is_stackable(task)])
         return [self._outcome(task, replies.pop(task.id, None)) for task in cohort]
+
+    def finish(self, client: int) -> Outcome:
+        """For a real site, once the job is complete. In a simulation the scheduler sends this task itself."""
+        return self.run([Task(-1, FINISH, client, FLModel(), derive_seed(self.workload.seed, FINISH, client))])[0]
 
     def _is_stackable(self, task: Task) -> bool:
         if self._cohort_size == 1 or task.name != "train" or task.client is None:
@@ -191,6 +206,11 @@ class Runtime:
             return self._trainer_failure
         own = client.name if task.client is not None and client.name in self._trainers else None
         trainer, method = self._trainers[own], task.name
+        if task.name == FINISH:
+            if getattr(trainer, "resident", False):
+                client.reseed()
+                trainer.finish(client)
+            return FLModel()
         if task.name == SCORE:
             trainer, method = trainer if hasattr(trainer, "evaluate") else self._evaluator, "evaluate"
         elif (overrides := task.model.meta.get("trainer")) and not getattr(trainer, "reads_overrides", False):
@@ -198,11 +218,13 @@ class Runtime:
                 raise BadUpdateError('meta["trainer"] must be a dict of options')
             component = self.workload.own_trainers[own] if own else self.workload.trainer
             trainer = component.override(overrides).build()
-        if method.startswith("_") or not callable(getattr(trainer, method, None)):
+        if task.name != SCORE and hasattr(trainer, "run_task"):  # it takes tasks of every name
+            turn = functools.partial(trainer.run_task, method)
+        elif method.startswith("_") or not callable(turn := getattr(trainer, method, None)):  # type: ignore[assignment]
             raise BadUpdateError(f"the trainer {type(trainer).__name__} has no method for the task {method!r}")
         client.reseed()
         with torch.enable_grad():
-            return getattr(trainer, method)(task.model.snapshot(), client)
+            return turn(task.model.snapshot(), client)
 
 
 def describe_error(error: BaseException) -> str:

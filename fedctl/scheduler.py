@@ -19,7 +19,7 @@ from fedctl.conditions import Conditions, IdleClients
 from fedctl.executor import Executor
 from fedctl.model import FLModel
 from fedctl.population import Roster
-from fedctl.tasks import Outcome, Task
+from fedctl.tasks import FINISH, Outcome, Task
 from fedctl.workload import derive_seed
 
 TIMED_OUT = "lost: no reply before the timeout"
@@ -47,6 +47,10 @@ class InFlight:
     outcome: Outcome | None = field(default=None, repr=False)
 
 
+def _member(task: InFlight) -> Member:
+    return task.id, task.task_name, task.index, task.seed, task.model.meta, task.model.current_round
+
+
 class Scheduler:
     def __init__(
         self,
@@ -63,6 +67,9 @@ class Scheduler:
         self.states: dict[int, bytes] = {}
         self.task_counts: dict[int, int] = {}
         self.next_id = 0
+        # A resident trainer remembers every turn. So that timing cannot decide what it remembers, a simulated client
+        # takes its turns in order, and takes even those that the workflow has stopped waiting for.
+        self.resident = False
         self._open = np.zeros(len(roster), dtype=np.int32)  # tasks in flight, by client
         self._by_client: dict[int, list[InFlight]] = {}
         self._ends: list[tuple[float, int]] = []  # heaps of (due, id); entries of ended tasks are skipped
@@ -130,14 +137,15 @@ class Scheduler:
 
     def remove(self, task: InFlight) -> None:
         """End a task. Unless it was delivered, it leaves no trace in its client's state."""
-        del self.tasks[task.id]
         if task.lost is None:
             queue = self._by_client[task.index]
             was_first = queue[0] is task
+            if self.resident and was_first and task.cohort is None:
+                self.submit([_member(task)])
             queue.remove(task)
             if task.cohort is not None:
                 self._ahead -= 1
-                if task.outcome is None:
+                if task.outcome is None and not self.resident:
                     self.executor.discard(task.id)
             elif was_first:
                 self._waiting -= 1
@@ -145,6 +153,7 @@ class Scheduler:
                 del self._by_client[task.index]
             elif was_first:
                 self._make_startable(queue[0])
+        del self.tasks[task.id]
         self._open[task.index] -= 1
 
     def _head(self) -> InFlight | None:
@@ -202,7 +211,7 @@ class Scheduler:
         self._waiting, self._ahead = self._waiting - count, self._ahead + count
         sizes = self.roster.num_samples
         for cohort in self.rule.cut(wave, lambda task: 0 if sizes is None else int(sizes[task.index])):
-            members = [(t.id, t.task_name, t.index, t.seed, t.model.meta, t.model.current_round) for t in cohort]
+            members = [_member(task) for task in cohort]
             for task in cohort:
                 task.cohort = members
             self.submit(members)
@@ -218,7 +227,7 @@ class Scheduler:
                 stand_in = live[0].model.snapshot()
                 stand_in.meta, stand_in.current_round = meta, round_
                 cohort.append(Task(next(self._own_ids), name, index, stand_in, seed, self.states.get(index)))
-        self.executor.submit(cohort, min(task.due for task in live))
+        self.executor.submit(cohort, 0 if self.resident else min(task.due for task in live))
 
     def _collect(self, timeout: float | None) -> None:
         self._check_cancelled()
@@ -238,7 +247,7 @@ class Scheduler:
             state = None if index is None else self.states.get(index)
             task = Task(next(self._own_ids), name, index, model, derive_seed(self._seed, name, index, purpose), state)
             self._own_outcomes[task.id] = None
-            self.executor.submit([task], -math.inf)
+            self.executor.submit([task], math.inf if name == FINISH else -math.inf)
         outcomes = []
         for task_id in self._own_outcomes:
             while (outcome := self._own_outcomes[task_id]) is None:

@@ -23,7 +23,7 @@ from fedctl.progress import Progress
 from fedctl.rundir import RunDirectory
 from fedctl.scheduler import InFlight, Scheduler
 from fedctl.shelf import Shelf
-from fedctl.tasks import BUILD_MODEL, Setup
+from fedctl.tasks import BUILD_MODEL, FINISH, Setup
 from fedctl.workload import derive_seed
 
 
@@ -32,7 +32,7 @@ class Session:
         self, plan: Plan, context: ExecutorContext, setup: Setup, directory: RunDirectory, events: EventLog
     ) -> None:
         executor, seed = plan.executor, plan.spec.seed
-        self.controller, self.events = plan.workflow, events
+        self.controller, self.events, self.path = plan.workflow, events, directory.path
         self.rng = np.random.default_rng(derive_seed(seed, "workflow"))
         self.hooks = Hooks(self.controller, [_Defaults(self), *plan.plugins])
         self.shelf = Shelf(setup.params, executor.allocator)
@@ -41,10 +41,28 @@ class Session:
         rule = CohortRule(setup.cohort_size, lanes, setup.params.nbytes)
         conditions = Conditions(plan, roster, setup.params.nbytes)
         self.scheduler = Scheduler(executor, conditions, roster, rule, seed, context.check_cancelled)
+        self.scheduler.resident = setup.resident and not executor.wall_clock
         self.progress = Progress(self, plan, setup, directory, context.check_cancelled)
-        skip_errors = plan.spec.clients.on_error == "skip"
+        self._skip_errors = skip_errors = plan.spec.clients.on_error == "skip"
         self.exchange = Exchange(self.scheduler, self.hooks, events, skip_errors, self.progress.round_now)
         self._has_model = plan.workload.model is not None
+
+    def finish_clients(self) -> None:
+        """Let a resident trainer's clients end, as a script does when ``is_running()`` turns false."""
+        scheduler = self.scheduler
+        if not scheduler.resident:
+            return
+        for task in list(scheduler.tasks.values()):
+            scheduler.remove(task)
+        clients = sorted(scheduler.task_counts)
+        outcomes = scheduler.run_own(FINISH, [(client, FLModel()) for client in clients], None)
+        for client, outcome in zip(clients, outcomes, strict=True):
+            self.exchange.log_notes(outcome, name := scheduler.roster.names[client])
+            if outcome.error is not None:
+                message = f"{name} failed after its last task:\n{outcome.error}"
+                if not self._skip_errors:
+                    raise JobError(message)
+                self.events.emit("log", level="warning", message=message, client=name)
 
     def in_flight(self) -> list[InFlight]:
         return [*(task for task, _ in self.exchange.unread), *self.scheduler.tasks.values()]
@@ -136,11 +154,18 @@ class Session:
         )
         return results
 
-    def receive(self, timeout: float | None) -> FLModel | None:
+    def receive(self, timeout: float | None, before: float | None) -> FLModel | None:
         self.progress.catch_up()
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout must be 0 or more seconds, but got {timeout}")
-        return self.exchange.receive(None if timeout == math.inf else timeout)
+        if before is None:
+            return self.exchange.receive(math.inf if timeout is None else self.scheduler.now + timeout)
+        if timeout is not None or not math.isfinite(before):
+            raise ValueError(f"before must be a time on the job clock, given without a timeout, but got {before}")
+        result = self.exchange.receive(math.nextafter(before, -math.inf))
+        if result is None and self.scheduler.now < before:
+            self.scheduler.set_clock(before)
+        return result
 
 
 class _Defaults:

@@ -12,6 +12,7 @@ from fedctl.params import Params
 # The engine's own tasks: build the model named in meta["name"], and score the model on test data.
 BUILD_MODEL = "<build model>"
 SCORE = "<score>"
+FINISH = "<finish>"  # tells a resident trainer that the job is complete
 
 
 @dataclass(slots=True)
@@ -55,6 +56,7 @@ class Setup:
     ``test_chunks`` are the row ranges in which to score the central test set. ``test_clients`` are the clients to ask
     instead, when there is none. ``resolved`` holds each ``auto`` choice, by its path in the job.
     ``label_counts`` gives the first clients' examples of each class, where that is cheap to know.
+    ``resident`` means that a trainer keeps live objects for each client: see ``Backlog.take``.
     """
 
     params: Params
@@ -63,5 +65,6 @@ class Setup:
     test_clients: list[int] = field(default_factory=list)
     label_counts: dict[str, list[int]] = field(default_factory=dict)
     cohort_size: int = 1
+    resident: bool = False
     resolved: dict[str, Any] = field(default_factory=dict)
     notes: list[tuple[str, str]] = field(default_factory=list)

@@ -65,6 +65,7 @@ class _Encoder:
         self.tensors: dict[str, Tensor] = {}
         self.layouts: dict[Layout, int] = {}
         self.stores: dict[Store, int] = {}
+        self.numbers: dict[int, int] = {}  # by id: safetensors refuses one tensor under two names
 
     def encode(self, value: Any) -> Any:
         if value is None or isinstance(value, str | int | float):
@@ -74,7 +75,11 @@ class _Encoder:
         if isinstance(value, tuple):
             return {"tuple": [self.encode(item) for item in value]}
         if isinstance(value, Tensor):
-            return {"tensor": self.tensor(value)}
+            if id(value) not in self.numbers:
+                self.numbers[id(value)] = self.tensor(value)
+            return {"tensor" if value.is_cpu else "device_tensor": self.numbers[id(value)]}
+        if isinstance(value, np.generic):
+            return value.item()
         if isinstance(value, Params):
             layout, store, fixed, ends = value.parts()
             number = self.layouts.setdefault(layout, len(self.layouts))
@@ -110,6 +115,8 @@ class _Decoder:
                 return {key: self.decode(item) for key, item in pairs}
             case {"tensor": number}:
                 return self.tensors[str(number)].clone()
+            case {"device_tensor": number}:
+                return self.tensors[str(number)].to(getattr(self.allocator, "device", "cpu"), copy=True)
             case {"params": [number, first, first_fixed, wide, ends]}:
                 layout = self.layouts[number]
                 store = self.store(first, layout.wide_groups if wide else layout.groups)

@@ -3,13 +3,17 @@
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedctl.components import Component
 from fedctl.jobcode import JobCode
 from fedctl.population import ClientNames
 
-DataSource = tuple[Component, Component | None]  # a loader, and the partition that the job gave it
+
+class DataSource(NamedTuple):
+    loader: Component
+    partition: Component | None = None
+    holdout: float = 0.0
 
 
 @dataclass
@@ -20,6 +24,7 @@ class Workload:
     """
 
     code: JobCode
+    name: str
     seed: int
     names: ClientNames
     config: dict[str, dict[str, Any]]

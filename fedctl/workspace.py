@@ -3,6 +3,7 @@
 import fnmatch
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -67,14 +68,12 @@ class Workspace:
     """Whatever one client does to the module's attributes and buffers is undone before the next gets it."""
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
-        self.module = module.to(device)
-        self._attributes = [(part, dict(vars(part))) for part in module.modules()]
-        self._tables = [
-            (table, table.copy())
-            for part in module.modules()
-            for name, table in vars(part).items()
-            if isinstance(table, dict | list) and (table or "hook" not in name or name.endswith("ward_hooks"))
-        ]
+        self.module = module.to(device).train()
+        parts = [vars(part) for part in module.modules()]
+        inner = [table for part in parts for table in part.values() if isinstance(table, dict | list)]
+        self._tables: list[tuple[Any, Any]] = [(table, table.copy()) for table in (*parts, *inner) if table]
+        self._empty_tables = [table for table in inner if not table]
+        self._layout: Layout | None = None
         self._tensors = module.state_dict(keep_vars=True)
         self._trainable = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
         stored = set(map(id, self._tensors.values()))
@@ -82,12 +81,15 @@ class Workspace:
         self._frozen_mark: object = None
 
     def load(self, params: Params | None) -> nn.Module:
-        for part, attributes in self._attributes:
-            vars(part).clear()
-            vars(part).update(attributes)
-        for table, contents in self._tables:
+        for current, original in self._tables:
+            if len(current) != len(original):
+                current.clear()
+            if isinstance(current, dict):
+                current.update(original)
+            else:
+                current[:] = original
+        for table in filter(None, self._empty_tables):
             table.clear()
-            table.update(contents) if isinstance(table, dict) else table.extend(contents)
         for parameter, trainable in self._trainable:
             parameter.grad, parameter.requires_grad = None, trainable
         with torch.no_grad():
@@ -95,16 +97,26 @@ class Workspace:
                 buffer.copy_(initial)
             if params:
                 self._copy(params)
-        return self.module.train()
+        return self.module
 
     def _copy(self, params: Params) -> None:
-        slots, flats, fixed_flats = params.layout.slots, params.flats, params.fixed_flats
-        if slots.keys() != self._tensors.keys():
-            raise ValueError(f"the task's params do not fit the job's model at {sorted(slots.keys() ^ self._tensors)}")
-        frozen = [tensor for name, tensor in self._tensors.items() if slots[name].role is Role.FROZEN]
-        frozen_intact = self._frozen_mark == (params.fixed_version, [tensor._version for tensor in frozen])
-        for name, tensor in self._tensors.items():
-            slot = slots[name]
-            if not (frozen_intact and slot.role is Role.FROZEN):
-                tensor.copy_(slot.view(fixed_flats if slot.fixed else flats))
-        self._frozen_mark = params.fixed_version, [tensor._version for tensor in frozen]
+        layout = params.layout
+        if layout is not self._layout:
+            if odd := sorted(layout.slots.keys() ^ self._tensors.keys()):
+                raise ValueError(f"the task's params do not fit the job's model at {odd}")
+            self._layout, self._frozen_mark = layout, None
+            self._fixed = [(self._tensors[name], slot) for name, slot in layout.slots.items() if slot.fixed]
+        for flat, (names, sizes) in zip(params.flats, layout.contents, strict=True):
+            pieces = zip(flat.split_with_sizes(sizes), names, strict=True)
+            sources = [piece.view(layout.slots[name].shape) for piece, name in pieces]
+            torch._foreach_copy_([self._tensors[name] for name in names], sources)
+        if self._fixed:
+            intact = self._frozen_mark == self._mark(params)
+            for tensor, slot in self._fixed:
+                if not (intact and slot.role is Role.FROZEN):
+                    tensor.copy_(slot.view(params.fixed_flats))
+            self._frozen_mark = self._mark(params)
+
+    def _mark(self, params: Params) -> object:
+        """Changes when the frozen tensors do, in the task or in the module."""
+        return params.fixed_version, [tensor._version for tensor, slot in self._fixed if slot.role is Role.FROZEN]

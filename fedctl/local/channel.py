@@ -19,7 +19,7 @@ from fedctl.params import Params
 from fedctl.store import Store
 
 _MAX_LAYOUTS = 256
-_receiving = threading.local()
+receiving = threading.local()
 
 
 class Channel:
@@ -46,12 +46,17 @@ class Channel:
 
     def receive(self) -> Any:
         """Raises EOFError or OSError when the other side has gone."""
-        content = self.connection.recv_bytes()
-        _receiving.channel = self
+        return self.decode(self.connection.recv_bytes())
+
+    def close(self) -> None:
+        self.connection.close()
+
+    def decode(self, content: bytes) -> Any:
+        receiving.channel = self
         try:
             return pickle.loads(content)
         finally:
-            _receiving.channel = None
+            receiving.channel = None
 
     def _reduce_layout(self, layout: Layout) -> Any:
         if layout in self._layouts_sent:
@@ -125,12 +130,12 @@ def _tensor(store: Store, shape: tuple[int, ...]) -> Tensor:
 
 
 def _store(address: Address, groups: tuple[Group, ...], version: int) -> Store:
-    channel: Channel = _receiving.channel
+    channel: Channel = receiving.channel
     return channel.attach(address, groups, version)
 
 
 def _layout(number: int, entries: tuple[Entry, ...] | None) -> Layout:
-    channel: Channel = _receiving.channel
+    channel: Channel = receiving.channel
     if entries is not None:
         channel._layouts_received[number] = Layout.of(entries)
     return channel._layouts_received[number]

@@ -1,5 +1,6 @@
 """The default executor."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import NonNegativeInt
@@ -9,7 +10,9 @@ from fedctl.executor import Executor, ExecutorContext
 from fedctl.hoststate import borrowed_generators
 from fedctl.local.arena import Arena
 from fedctl.local.pool import Pool
+from fedctl.local.window import Station
 from fedctl.runtime import Runtime
+from fedctl.store import allocator_for
 from fedctl.tasks import Outcome, Setup, Task
 
 
@@ -22,6 +25,8 @@ class LocalExecutor(Executor):
 
     only: list[int] | None = None
     """The clients whose data is here, if not all. For executors that keep a local one for the server's own tasks."""
+    stations: Sequence[Station] = ()
+    """For executors whose models live on devices: one for each worker."""
 
     def __init__(self, workers: NonNegativeInt | Literal["auto"] = "auto") -> None:
         self.workers = workers
@@ -34,14 +39,16 @@ class LocalExecutor(Executor):
         workers = context.cores if self.workers == "auto" else self.workers
         self.parallelism = max(workers, 1)
         self.allocator = self._arena = Arena()
+        if self.stations:
+            self.allocator = allocator_for(self.stations[0].host_device)
         if workers:
-            self._pool = Pool(context, self._arena, self._backlog, workers, self.only)
+            self._pool = Pool(context, self._arena, self._backlog, workers, self.only, self.stations)
             setup = self._pool.start()
         else:
             self._inline = Runtime(context.workload, allocator=self._arena, only=self.only)
             with borrowed_generators():
                 setup = self._inline.set_up()
-        if self.only is None:
+        if self.only is None and not self.stations:
             setup.resolved["executor.workers"] = workers
         return setup
 

@@ -4,6 +4,7 @@ import contextlib
 import pickle
 import selectors
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import send_handle
@@ -14,6 +15,7 @@ from fedctl.executor import ExecutorContext
 from fedctl.local.arena import Arena
 from fedctl.local.channel import HostChannel
 from fedctl.local.process import EXIT_SECONDS, WorkerProcess, kill_group
+from fedctl.local.window import HostWindow, Station
 from fedctl.shipping import ship
 from fedctl.tasks import Outcome, Setup
 
@@ -24,6 +26,7 @@ _BATCH_SECONDS = 0.003  # tasks far shorter than this share a message
 class _Worker:
     channel: HostChannel
     pid: int | None
+    station: Station | None
     ready: bool = False
     running: list[Queued] | None = None
     must_clean: bool = False
@@ -38,6 +41,7 @@ class Pool:
     backlog: Backlog
     size: int
     only: list[int] | None
+    stations: Sequence[Station] = ()
     _workers: list[_Worker] = field(default_factory=list)
     _idle: list[_Worker] = field(default_factory=list)
     _processes: list[WorkerProcess] = field(default_factory=list)
@@ -59,18 +63,24 @@ class Pool:
         except Exception as error:
             raise JobError(f"the job's model, data or trainer cannot be sent to a worker: {error}") from error
         self._spawn()
-        while not self._setups or (self._template and len(self._idle) < self.size):
+        while not self._setups or ((self._template or self.stations) and len(self._idle) < self.size):
             self.context.check_cancelled()
             self.wait(None)
-        setup, self._setups = self._setups[0], None
+        setup, self._setups = min(self._setups, key=lambda setup: setup.cohort_size), None  # devices may differ
+        self.backlog.resident = setup.resident
         return setup
 
     def _spawn(self) -> None:
         process, self.context.spare = self.context.spare or WorkerProcess(), None
         self._processes.append(process)
-        self._watch(process.connection, process.pid)
+        vacant = list(self.stations)
+        for taken in filter(None, (worker.station for worker in self._workers)):
+            vacant.remove(taken)
+        station = next(iter(vacant), None)
+        self._watch(process.connection, process.pid, station)
         with contextlib.suppress(OSError):  # its death shows at the next read
             send_handle(process.connection, self.arena.descriptor, process.pid)
+            process.connection.send(station)
             process.connection.send_bytes(self._job)
 
     def _fork(self, template: WorkerProcess) -> None:
@@ -84,8 +94,9 @@ class Pool:
             else:
                 self._watch(ours, None)
 
-    def _watch(self, connection: Connection, pid: int | None) -> None:
-        worker = _Worker(HostChannel(connection, self.arena), pid)
+    def _watch(self, connection: Connection, pid: int | None, station: Station | None = None) -> None:
+        channel = HostWindow(connection, self.arena, station) if station else HostChannel(connection, self.arena)
+        worker = _Worker(channel, pid, station)
         self._workers.append(worker)
         self._selector.register(connection, selectors.EVENT_READ, worker)
 
@@ -111,13 +122,16 @@ class Pool:
         return outcomes
 
     def _dispatch(self) -> None:
-        while self._idle and self.backlog:
+        for worker in self._idle[::-1]:
+            if not self.backlog:
+                return
             share = self.context.core_share()
-            if share is not None and sum(worker.running is not None for worker in self._workers) >= share:
+            if share is not None and sum(each.running is not None for each in self._workers) >= share:
                 return
             fair = -(-len(self.backlog) // self.size)
-            if taken := self.backlog.take(max(1, min(fair, int(_BATCH_SECONDS / self._seconds_per_cohort)))):
-                self._send(self._idle.pop(), taken)
+            if taken := self.backlog.take(max(1, min(fair, int(_BATCH_SECONDS / self._seconds_per_cohort))), worker):
+                self._idle.remove(worker)
+                self._send(worker, taken)
 
     def _send(self, worker: _Worker, taken: list[Queued]) -> None:
         returned = worker.channel.returned[:]
@@ -161,7 +175,7 @@ class Pool:
 
     def _bury(self, worker: _Worker) -> list[Outcome]:
         self._forget(worker)
-        worker.channel.connection.close()
+        worker.channel.close()
         if worker.pid is not None:
             kill_group(worker.pid)
         self._failed_starts += not worker.ready
@@ -169,7 +183,7 @@ class Pool:
             raise JobError("workers keep dying while they load the job: a crash, an exit, or too little memory")
         self.context.emit("worker_lost", level="warning", message=f"worker {worker.pid} died; starting another")
         self._replenish()
-        return self.backlog.retry(worker.running or [])
+        return self.backlog.retry(worker.running or [], worker)
 
     def cleanup_memory(self) -> None:
         for worker in self._workers:
@@ -183,9 +197,9 @@ class Pool:
 
     def close(self) -> None:
         for worker in self._workers:
+            worker.channel.close()
             if worker.pid is not None and (worker.running or not worker.ready):
                 kill_group(worker.pid)
-            worker.channel.connection.close()
         for process in self._processes:
             process.connection.close()
         for process in self._processes:

@@ -22,7 +22,8 @@ from fedctl.errors import JobError, SpecError
 from fedctl.local.arena import Arena
 from fedctl.local.channel import WorkerChannel
 from fedctl.local.process import kill_group
-from fedctl.memory import cleanup_memory
+from fedctl.local.window import WorkerWindow
+from fedctl.memory import cleanup_memory, keep_freed_memory
 from fedctl.runtime import Runtime, describe_error
 from fedctl.shipping import unship
 
@@ -35,6 +36,7 @@ def main(connection_descriptor: int, lifeline: int) -> NoReturn:
     children: list[int] = []
     _watch(lifeline, 2 * _GRACE_SECONDS, children)
     torch.set_num_threads(1)
+    keep_freed_memory()
     with contextlib.suppress(EOFError, ConnectionError):
         _live(Connection(connection_descriptor), lifeline, children)
     for child in children:
@@ -47,15 +49,15 @@ def main(connection_descriptor: int, lifeline: int) -> NoReturn:
 
 
 def _live(connection: Connection, lifeline: int, children: list[int]) -> None:
-    channel = WorkerChannel(connection, Arena(recv_handle(connection)))
+    arena, station = Arena(recv_handle(connection)), connection.recv()
+    channel = WorkerWindow(connection, arena, station) if station else WorkerChannel(connection, arena)
     code, shipped, only = pickle.loads(connection.recv_bytes())
-    os.chdir(code.base)
-    sys.path.append(str(code.base))
-    before = _threads_and_files()
+    code.enter()
+    before = None if station else _threads_and_files()
     gc.freeze()
     try:
         try:
-            runtime = Runtime(unship(shipped, code), allocator=channel.arena, only=only)
+            runtime = Runtime(unship(shipped, code), station and station.device, None if station else arena, only)
         except Exception as error:
             raise JobError(f"the job's code could not be loaded in a worker:\n{describe_error(error)}") from None
         setup = runtime.set_up()
@@ -73,10 +75,11 @@ def _live(connection: Connection, lifeline: int, children: list[int]) -> None:
         channel.send((os.getpid(), None, False))
     # Otherwise a DataLoader's worker would hold the connection open, and hide this process's death from the host.
     os.register_at_fork(after_in_child=channel.connection.close)
-    while True:
-        reply = _answer(channel, runtime)
-        channel.end_loans()
-        channel.connection.send_bytes(reply)
+    with contextlib.closing(channel):
+        while True:
+            reply = _answer(channel, runtime)
+            channel.end_loans()
+            channel.connection.send_bytes(reply)
 
 
 def _answer(channel: WorkerChannel, runtime: Runtime) -> bytes:
