@@ -1,0 +1,22 @@
+import pytest
+import torch
+
+NAMES = {
+    "StaticDirectedLinearGraph": "ring",
+    "FullyConnectedGraph": "fully_connected",
+    "DynamicDirectedExponentialGraph": "exponential",
+    "DynamicDirectedLinearGraph": "linear",
+    "DynamicBipartiteExponentialGraph": "bipartite_exponential",
+    "DynamicBipartiteLinearGraph": "bipartite_linear",
+}
+
+_CUDA = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=_CUDA)])
+
+
+def tensors(model, device="cpu"):
+    return {name: torch.tensor(value, device=device) for name, value in model.items()}
+
+
+def on_cpu(model):
+    return {name: tensor.cpu() for name, tensor in model.items()}

@@ -1,0 +1,110 @@
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from fedctl import ClientCount, FLModel, JobError, ModelController, Plan, Problem, Swarm, Topology
+
+Graph = Literal["ring", "fully_connected", "exponential", "linear", "bipartite_exponential", "bipartite_linear"]
+Agent = NonNegativeInt | str
+
+
+@dataclass(eq=False)
+class Gossip(ModelController):
+    """Gossip learning (Assran et al. 2019): every client keeps its own model, and mixes it with its peers' each turn.
+
+    Args:
+        num_rounds: How many rounds to run. A round has as many turns as there are clients.
+        topology: A graph's name, or directed edges `[sender, receiver]` between clients' names or indices.
+        peers_per_itr: How many peers a client sends to at a time; by default one, or with edges all of its own.
+        rotate: Move on to the next peers after each turn.
+        sync_freq: How many mixes in a row a client may miss before it waits for its peers. 0 is lockstep.
+        mixing: `gala` takes the plain mean. `push_sum` conserves the clients' mean under delays and on any graph.
+        min_responses: Fail when fewer clients than this gave a result in their latest turn.
+        timeout: Give up on a turn after this many seconds on the job clock; 0 is never.
+    """
+
+    resumable = True
+
+    num_rounds: NonNegativeInt = 5
+    topology: Graph | list[tuple[Agent, Agent]] = "ring"
+    peers_per_itr: PositiveInt | None = None
+    rotate: bool = False
+    sync_freq: NonNegativeInt = 0
+    mixing: Literal["gala", "push_sum"] = "gala"
+    min_responses: ClientCount | None = None
+    timeout: NonNegativeFloat = 0
+
+    def run(self) -> None:
+        model, names = self.load_model(), list(self.clients)
+        self._names, self._ranks = names, {name: rank for rank, name in enumerate(names)}
+        options = {"rotate": self.rotate, "sync_freq": self.sync_freq, "push_sum": self.mixing == "push_sum"}
+        swarm = Swarm(self._graph(names), model.params, self.state, **options)
+        for number in self.rounds(self.num_rounds):
+            self._round(swarm)
+            if len(names) - len(down := self.state["down"]) < (self.min_responses or 0):
+                missing = [names[rank] for rank in sorted(down)]
+                raise JobError(f"round {number} fell short of {self.min_responses} results; none came from {missing}")
+            model.params, distance = swarm.consensus()
+            model.metrics = {"consensus_distance": distance}
+            self.save_model(model)
+        for name, params in zip(names, swarm.models, strict=True):
+            self.save_model(FLModel(params=params), name)
+
+    def _round(self, swarm: Swarm) -> None:
+        """An agent whose turn gave nothing sits out the rest of the round, or it could use up all the turns."""
+        down: dict[int, None] = self.state.setdefault("down", {})
+        available, busy = set(self.sample_clients()), {task.index for task in self.in_flight}
+        if not available and not busy:
+            raise JobError("no client will ever be available again")
+        free = [rank for rank in range(len(self._names)) if rank not in busy and rank not in swarm.waiting]
+        absent = [rank for rank in free if self._names[rank] not in available]
+        free, running = [rank for rank in free if self._names[rank] in available], len(busy)
+        resting = set(absent)
+        for rank in absent:
+            down[rank] = None
+            free += swarm.end_turn(rank, None)
+        for turn in range(len(self._names) - len(absent)):
+            if self.sync_freq or turn == 0:
+                free = [rank for rank in free if rank not in resting]
+                if not free and not running:
+                    free = [rank for rank in swarm.release() if rank not in resting]
+                for rank in free:
+                    self.send_model(
+                        "train", FLModel(params=swarm.models[rank]), [self._names[rank]], None, self.timeout
+                    )
+                running += len(free)
+            if not running:
+                break
+            result, running = self.receive(), running - 1
+            rank = self._ranks[result.client or ""]
+            down.pop(rank, None)
+            if result.error is not None:
+                down[rank] = None
+            if not result.num_samples:
+                resting.add(rank)
+            free = swarm.end_turn(rank, result.params)
+
+    def _graph(self, names: Sequence[str]) -> Topology:
+        if isinstance(self.topology, str):
+            return Topology(self.topology, len(names), self.peers_per_itr)
+        ranks = {name: rank for rank, name in enumerate(names)}
+        if strangers := [end for edge in self.topology for end in edge if isinstance(end, str) and end not in ranks]:
+            raise ValueError(f"{strangers[0]!r} is not a client")
+        edges = [[ranks[end] if isinstance(end, str) else end for end in edge] for edge in self.topology]
+        return Topology(edges, len(names), self.peers_per_itr)
+
+    def check_job(self, plan: Plan) -> Iterator[Problem]:
+        names = plan.workload.names
+        if long := next((name for name in plan.spec.clients.names or () if len(name.encode()) > 64), None):
+            yield Problem("clients.names", f"{long!r} is over 64 bytes, too long to name its agent's model")
+        try:
+            graph = self._graph(names)
+        except ValueError as error:
+            yield Problem("workflow.topology", str(error))
+            return
+        if gap := graph.gap(self.rotate):
+            cure = "Each edge goes one way" if graph.gap(rotate=True) else "Set rotate, or raise peers_per_itr"
+            reason = f"nothing from {names[gap[0]]} ever reaches {names[gap[1]]}"
+            yield Problem("workflow.topology", f"the graph is disconnected: {reason}. {cure}")
