@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset, default_collate
 
+from .devices import resident
 from .trees import substitute
 
 Rows = NDArray[np.int64]
@@ -32,13 +33,15 @@ def draw_batches(rows: Rows, batch_size: int, steps: int, shuffle_seed: int | No
     return [order[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
 
-def plain_tensors(dataset: Dataset[Any]) -> tuple[Tensor, ...] | None:
+def plain_tensors(dataset: Dataset[Any], device: torch.device | None = None) -> tuple[Tensor, ...] | None:
     """The tensors of a dataset that does nothing but index them. A subclass might transform its examples."""
-    return dataset.tensors if type(dataset) is TensorDataset else None
+    if type(dataset) is not TensorDataset:
+        return None
+    return dataset.tensors if device is None or device.type == "cpu" else resident(dataset, device)
 
 
 def load_batches(dataset: Dataset[Any], batches: Sequence[Rows], device: torch.device) -> Iterator[Any]:
-    tensors = plain_tensors(dataset)
+    tensors = plain_tensors(dataset, device)
     loaded = (_collate(dataset, rows.tolist()) for rows in batches) if tensors is None else _gather(tensors, batches)
     return loaded if device.type == "cpu" else (substitute(batch, Tensor, lambda t: t.to(device)) for batch in loaded)
 

@@ -126,11 +126,7 @@ class Supervised:
             else:
                 results[client] = turn
         if self._stacker is not None:
-            for group in self._stacker.groups(turns):
-                try:
-                    results.update(zip((turn.client for turn in group), self._stacker.train(group), strict=True))
-                except Exception as error:  # if a client is at fault, the ordinary loop finds out which
-                    self._report(group[0].client, error)
+            results.update(self._train_stacked(self._stacker, turns))
         for turn in turns:
             if turn.client not in results:
                 try:
@@ -139,6 +135,23 @@ class Supervised:
                 except Exception as error:
                     results[turn.client] = error
         return [results[client] for client in clients]
+
+    def _train_stacked(self, stacker: Stacker, turns: list[Turn]) -> dict[Client, FLModel]:
+        """The results of those turns that the stacked step could take."""
+        results: dict[Client, FLModel] = {}
+        groups = list(stacker.groups(turns))
+        while groups:
+            group = groups.pop(0)
+            try:
+                results.update(zip((turn.client for turn in group), stacker.train(group), strict=True))
+            except Exception as error:  # if a client is at fault, the ordinary loop finds out which
+                if isinstance(error, torch.OutOfMemoryError) and len(group) > 1:
+                    width = stacker.halve(len(group))
+                    group[0].client.log(f"out of memory; now training up to {width} clients at once", "warning")
+                    groups = list(stacker.groups([turn for left in (group, *groups) for turn in left]))
+                else:
+                    self._report(group[0].client, error)
+        return results
 
     def evaluate(self, model: FLModel, client: Client) -> FLModel:
         data = client.data if client.test_data is None else client.test_data

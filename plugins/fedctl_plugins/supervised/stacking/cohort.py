@@ -1,6 +1,8 @@
 """Runs the turns of a cohort through the stacked step."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
 from itertools import groupby
 
 import numpy as np
@@ -17,6 +19,7 @@ from .compiler import Compiler
 from .cost import ShortBatches, check_size, stack_width, step_bytes
 from .feed import Move, feed, runs_user_code
 from .graph import UnstackableError
+from .replay import Replayer
 from .streams import Stream
 from .updates import Update, extra_copies, is_stackable, update_key
 from .workspace import Workspace
@@ -54,9 +57,23 @@ class Stacker:
         self.cohort_size = cohort_size or max(2, width)
         self._width = min(width, self.cohort_size)
         self._compiler.program(min(2, self._width), batch_size)
-        self._space = Workspace(self._compiler, self._layout, self._width)
+        with suppress(torch.OutOfMemoryError):  # then the first cohort halves the width
+            self._space = Workspace(self._compiler, self._layout, self._width)
+        self._replayer = Replayer(device)
         self._streams = [Stream(device) for _ in range(self._width)]
         self._steps: dict[tuple[str, int, int, int, bool], tuple[Step, list[Tensor], Tensor]] = {}
+
+    @cached_property
+    def _space(self) -> Workspace:
+        return Workspace(self._compiler, self._layout, self._width)
+
+    def halve(self, members: int) -> int:
+        """A step of this many members did not fit in memory. Returns the new width."""
+        self._width = max(1, min(members, self._width) // 2)
+        self._steps.clear()
+        vars(self).pop("_space", None)
+        self._replayer = Replayer(self._compiler.device)  # lets the graphs' memory go
+        return self._width
 
     def groups(self, turns: Sequence[Turn]) -> Iterator[list[Turn]]:
         """The turns that go through the workspace together: the longest first, so those still training are adjacent."""
@@ -94,8 +111,11 @@ class Stacker:
             for (number, start, stop, batch_size), (step, _, loss_sums) in zip(fed, steps, strict=True):
                 losses = updates[start].apply(step, start, stop, number)
                 loss_sums.add_(losses, alpha=self._objective.weight(batch_size))
-        ends = zip(turns, space.losses.tolist(), strict=False)
-        return [turn.finish(*space.unload(row, turn.model.params), loss) for row, (turn, loss) in enumerate(ends)]
+        while self._replayer.notes:
+            turns[0].client.log(*self._replayer.notes.pop(0))
+        trained = [space.unload(row, turn.model.params) for row, turn in enumerate(turns)]
+        ends = zip(turns, trained, space.losses.tolist(), strict=False)
+        return [turn.finish(*tensors, loss) for turn, tensors, loss in ends]
 
     def _check(self, turns: Sequence[Turn]) -> None:
         first = turns[0].model.params
@@ -135,9 +155,11 @@ class Stacker:
             space, compiler, members = self._space, self._compiler, stop - start
             program = compiler.program(members, size) if is_recorded else compiler.unrecorded
             place = space.batch(members, size)
-            inputs = [tensor[start:stop] for tensor in space.state.values()]
-            inputs += [tensor.detach() for tensor in compiler.frozen.values()]
+            state, sinks = [tensor[start:stop] for tensor in space.state.values()], space.rows(sink, start, stop)
+            inputs = [*state, *(tensor.detach() for tensor in compiler.frozen.values())]
             inputs += [tensor.unflatten(0, (members, size)) for tensor in place]
-            step = program(inputs, space.rows(sink, start, stop), self._streams[start:stop])
+            step = program(inputs, sinks, self._streams[start:stop])
+            if is_recorded and not compiler.draws_random_numbers:  # a graph cannot follow each member's generator
+                step = self._replayer.wrap(step, state if sink == "weights" else state + sinks)
             self._steps[key] = step, place, space.losses[start:stop]
         return self._steps[key]

@@ -63,6 +63,8 @@ class Compiler:
         if shape not in self._programs:
             try:
                 self._programs[shape] = self._compile(*shape)
+            except torch.OutOfMemoryError:
+                raise  # no fault of this shape
             except Exception as error:
                 self._programs[shape] = reason(error)
         program = self._programs[shape]

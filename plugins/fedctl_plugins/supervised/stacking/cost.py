@@ -1,4 +1,4 @@
-"""Decides what is worth stacking, from the job's sizes alone, so that every run of a job decides alike."""
+"""Decides what is worth stacking, from sizes alone and never from timing, so that runs of a job decide alike."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,12 +7,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..devices import free_bytes
 from .graph import Graph, UnstackableError
 
 _MIB = 1 << 20
 # Stacking saves the cost of calls. On a CPU that stops paying once a step's tensors leave the last-level cache.
 _CPU_WIDTH, _CPU_BYTES = 10, 12 * _MIB
-_ACCELERATOR_WIDTH, _ACCELERATOR_BYTES = 128, 2048 * _MIB
+# On a GPU a step gets a part of the free memory. The rest is for its members' models, coming and going.
+_ACCELERATOR_WIDTH, _ACCELERATOR_PARTS = 128, 8
 # A model this many times too large to stack gains too little from the recorded step to pay for coarser tasks.
 _TOO_LARGE = 2
 _COMMON_SHARE = 0.25
@@ -36,7 +38,11 @@ def check_size(nbytes: int, device: torch.device) -> None:
 
 
 def _limits(device: torch.device) -> tuple[int, int]:
-    return (_CPU_WIDTH, _CPU_BYTES) if device.type == "cpu" else (_ACCELERATOR_WIDTH, _ACCELERATOR_BYTES)
+    return (
+        (_CPU_WIDTH, _CPU_BYTES)
+        if device.type == "cpu"
+        else (_ACCELERATOR_WIDTH, free_bytes(device) // _ACCELERATOR_PARTS)
+    )
 
 
 class ShortBatches:

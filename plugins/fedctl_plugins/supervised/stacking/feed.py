@@ -38,7 +38,7 @@ def feed(
 ) -> Iterator[Move]:
     """Yield each move once its place holds its examples."""
     dataset, form = turns[0].data.dataset, _form(compiler.examples)
-    tensors = plain_tensors(dataset)
+    tensors = plain_tensors(dataset, compiler.device)
     if tensors is not None and all(turn.data.dataset is dataset for turn in turns):
         _check_form(tensors, form)
         return _all_at_once(tensors, turns, moves, places)
