@@ -65,7 +65,7 @@ class _Source:
     """One loader's datasets. Each of ``train`` and ``test`` is one dataset, or one for each client."""
 
     def __init__(self, workload: Workload, source: DataSource, shared: bool) -> None:
-        loader, partition = source
+        loader, partition, self._holdout = source
         self._workload = workload
         seed_generators(derive_seed(workload.seed, "data"), torch.device("cpu"))
         loaded = loader.build()
@@ -77,6 +77,8 @@ class _Source:
             raise SpecError([Problem("data", "expected datasets, not arrays: wrap them in a TensorDataset")])
         self.resolved: Mapping[str, Any] = loaded.get("resolved", {})
         self.train, self.test = self._arranged(loaded["train"]), self._arranged(loaded.get("test"))
+        if self._holdout:
+            self.test = None
         self._order: NDArray[np.int64] | None = None
         if isinstance(self.train, list) and partition:
             raise SpecError([Problem("data.partition", "this data is already divided among the clients")])
@@ -102,17 +104,39 @@ class _Source:
             return [whole(dataset) for dataset in loaded]
         return whole(loaded)
 
-    def sizes(self) -> NDArray[np.int64]:
+    def sizes(self, held_out: bool = False) -> NDArray[np.int64]:
+        """How many examples each client trains on, or holds out."""
         if self._order is not None:
-            return np.diff(self._bounds).astype(np.int64)
-        return np.array([len(self.train_of(i) or ()) for i in range(len(self._workload.names))], dtype=np.int64)
+            sizes = np.diff(self._bounds).astype(np.int64)
+        else:
+            sizes = np.array([len(self._share_of(i) or ()) for i in range(len(self._workload.names))], dtype=np.int64)
+        held = self._held_out(sizes)
+        return held if held_out else sizes - held
 
-    def train_of(self, client: int) -> Shard | None:
+    def _held_out(self, sizes: NDArray[np.int64] | int) -> NDArray[np.int64]:
+        """Rounded to the nearest example, but never a client's last."""
+        return np.minimum(np.floor(self._holdout * sizes + 0.5), np.maximum(sizes - 1, 0)).astype(np.int64)
+
+    def _share_of(self, client: int) -> Shard | None:
         if isinstance(self.train, list):
             return self.train[client]
         if self.train is None or self._order is None:
             return self.train
         return Shard(self.train.dataset, self._order[self._bounds[client] : self._bounds[client + 1]])
+
+    def of(self, client: int) -> tuple[Shard | None, Shard | None]:
+        """A client's training data, and the test data that is its alone."""
+        share = self._share_of(client)
+        if share is None or not self._holdout:
+            return share, self.test[client] if isinstance(self.test, list) else None
+        rng = np.random.default_rng(derive_seed(self._workload.seed, "holdout", client))
+        held = rng.permutation(len(share)) < self._held_out(len(share))
+        return Shard(share.dataset, share.indices[~held]), Shard(share.dataset, share.indices[held])
+
+    def test_clients(self) -> list[int]:
+        if isinstance(self.test, list):
+            return [client for client, shard in enumerate(self.test) if shard]
+        return np.flatnonzero(self.sizes(held_out=True)).tolist() if self._holdout else []
 
 
 class FederatedData:
@@ -134,9 +158,8 @@ class FederatedData:
         source = self._own.get(client, self._shared)
         if source is None:
             return None, None
-        if isinstance(source.test, list):
-            return source.train_of(client), source.test[client]
-        return source.train_of(client), None if source is self._shared else source.test
+        train, test = source.of(client)
+        return train, source.test if source is not self._shared and isinstance(source.test, Shard) else test
 
     def sizes(self) -> NDArray[np.int64] | None:
         if not self._shared and not self._own:
@@ -147,8 +170,8 @@ class FederatedData:
         return sizes
 
     def test_clients(self) -> Iterator[int]:
-        everyone = self._shared and isinstance(self._shared.test, list)
-        return (i for i in (range(len(self._names)) if everyone else sorted(self._own)) if self.of(i)[1])
+        sharing = set(self._shared.test_clients() if self._shared else ()) - self._own.keys()
+        return iter(sorted(sharing | {client for client in self._own if self.of(client)[1]}))
 
     def label_counts(self) -> dict[str, list[int]]:
         """For the first clients whose data is a TensorDataset with class labels."""

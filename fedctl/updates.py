@@ -1,5 +1,6 @@
 """Checks a client's reply, and passes it through the job's filters, before it can touch any state."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from fedctl.layout import Role
 from fedctl.model import FLModel, ParamsType
 from fedctl.params import Params
 from fedctl.participant import Client
+
+_RESIDUALS = "filter_residuals"
 
 
 class BadUpdateError(ValueError):
@@ -81,7 +84,8 @@ class FilteredUpdate:
     """An update as it travels: the change in each flat buffer of weights, encoded, and the statistics as they are.
 
     A filter has ``encode(tensors, client)`` and ``decode(tensors, max_size)``, from and to a dict of tensors.
-    ``max_size`` is the most elements that a decoded tensor can rightly have.
+    ``max_size`` is the most elements that the decoded changes can rightly have, all together.
+    A lossy filter has an ``error_feedback`` attribute: if true, what it drops is added to the client's next update.
     """
 
     weights: dict[str, Tensor]
@@ -89,29 +93,66 @@ class FilteredUpdate:
 
     @classmethod
     def encode(cls, params: Params, base: Params, filters: Sequence[Any], client: Client) -> "FilteredUpdate":
-        pairs = zip(params.widened().weight_flats(), base.weight_flats(), strict=True)
+        pairs = zip(params.widened().real_weights(), base.real_weights(), strict=True)
         weights = {f"weights{i}": new - old for i, (new, old) in enumerate(pairs)}
-        for stage in filters:
-            weights = stage.encode(weights, client)
+        # Neighbouring lossy filters share a residual. Others stay outside it, or it would cancel a filter's noise.
+        runs = itertools.groupby(filters, key=lambda stage: hasattr(stage, "error_feedback"))
+        for number, (is_lossy, run) in enumerate(runs):
+            stages = list(run)
+            if is_lossy and any(stage.error_feedback for stage in stages):
+                residuals = client.state.setdefault(_RESIDUALS, {}).setdefault(number, {})
+                weights = _encoded_with_feedback(weights, stages, client, residuals)
+            else:
+                weights = _encoded(weights, stages, client)
         return cls(weights, [params.flats[i].clone() for i in base.layout.statistics])
 
     def decode(self, base: Params, filters: Sequence[Any]) -> Params:
         """Raises ValueError if the tensors do not fit the model."""
-        weights, groups = self.weights, base.layout.groups
-        for stage in reversed(filters):
-            weights = stage.decode(weights, max((group.size for group in groups), default=0))
-        params, changes = base.empty_like(), (weights.get(f"weights{i}") for i in range(len(groups)))
+        weights = _decoded(self.weights, filters, sum(map(len, base.real_weights())))
+        params, changes = base.empty_like(), (weights.get(f"weights{i}") for i in itertools.count())
         statistics = iter(self.statistics)
-        for group, old, new in zip(groups, base.flats, params.writable_flats(), strict=True):
-            received = next(changes if group.role is Role.WEIGHT else statistics, None)
-            if received is None or received.shape != old.shape:
-                raise BadUpdateError("the filtered update does not fit the model")
+        for group, old, new in zip(base.layout.groups, base.flats, params.writable_flats(), strict=True):
             if group.role is Role.WEIGHT:
-                torch.add(old, received, out=new)
+                change = next(changes)
+                if change is None or change.shape != _real(old).shape or not change.is_floating_point():
+                    raise BadUpdateError("the filtered update's weights do not fit the model")
+                torch.add(_real(old), change.to(old.device), out=_real(new))
             else:
+                received = next(statistics, None)
+                if received is None or (received.shape, received.dtype) != (old.shape, old.dtype):
+                    raise BadUpdateError("the filtered update's buffers do not fit the model")
                 new.copy_(received)
         return params
 
     @property
     def nbytes(self) -> int:
         return _tensor_bytes([self.weights, self.statistics])
+
+
+def _real(flat: Tensor) -> Tensor:
+    return flat.view(flat.dtype.to_real())
+
+
+def _encoded(tensors: dict[str, Tensor], stages: Sequence[Any], client: Client) -> dict[str, Tensor]:
+    for stage in stages:
+        tensors = stage.encode(tensors, client)
+    return tensors
+
+
+def _decoded(tensors: dict[str, Tensor], stages: Sequence[Any], max_size: int) -> dict[str, Tensor]:
+    for stage in reversed(stages):
+        tensors = stage.decode(tensors, max_size)
+    return tensors
+
+
+def _encoded_with_feedback(
+    tensors: dict[str, Tensor], stages: Sequence[Any], client: Client, residuals: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    wanted = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
+    for name, tensor in wanted.items():
+        if name in residuals and residuals[name].shape == tensor.shape:
+            wanted[name] = residuals[name].to(tensor).add_(tensor)
+    encoded = _encoded({**tensors, **wanted}, stages, client)
+    arriving = _decoded(encoded, stages, sum(tensor.numel() for tensor in tensors.values()))
+    residuals.update({name: tensor - arriving[name] for name, tensor in wanted.items()})
+    return encoded

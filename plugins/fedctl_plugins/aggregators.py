@@ -29,7 +29,7 @@ class Robust(ABC):
 
     def add(self, result: FLModel) -> None:
         if result.params is not None and result.num_samples != 0:
-            first = self._results[0].params if self._results else result.params
+            first = self._results[0].params if self._results else result.params.snapshot()
             self._results.append(FLModel(params=first.like(result.params), num_samples=result.num_samples or 1))
 
     def result(self) -> FLModel:

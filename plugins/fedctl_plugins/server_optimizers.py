@@ -18,13 +18,14 @@ class ServerOptimizer(ABC):
 
     def step(self, params: Params, delta: Params, state: dict[str, Any]) -> Params:
         """The next model. ``state`` starts empty, and the workflow keeps it in its own ``state``."""
-        change = delta.widened()
+        change, moments = delta.widened(), []
         for name, value in self.initial_moments().items():
             if name not in state:
                 state[name] = change.zeros_like()
-                for flat in _reals(state[name]):
+                for flat in state[name].real_weights(writable=True):
                     flat.fill_(value)
-        for tensors in zip(_reals(change), *(_reals(state[name]) for name in self.initial_moments()), strict=True):
+            moments.append(state[name].real_weights(writable=True))
+        for tensors in zip(change.real_weights(writable=True), *moments, strict=True):
             self.update(*tensors)
         return params + change
 
@@ -35,10 +36,6 @@ class ServerOptimizer(ABC):
     @abstractmethod
     def update(self, change: Tensor, *moments: Tensor) -> None:
         """In place: move the moments on, and turn the clients' change into the server's."""
-
-
-def _reals(params: Params) -> list[Tensor]:
-    return [flat.view(flat.dtype.to_real()) for flat in params.weight_flats(writable=True)]
 
 
 @dataclass

@@ -1,8 +1,11 @@
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Annotated, Any
 
 from pydantic import NonNegativeFloat, NonNegativeInt
 
-from fedctl import ClientCount, JobError, ModelController, WeightedMean
+from fedctl import ClientCount, Component, JobError, Kind, ModelController, Plan, Problem, WeightedMean
+from fedctl_plugins.aggregators import mean
 
 
 @dataclass(eq=False)
@@ -10,11 +13,14 @@ class FedAvg(ModelController):
     """Federated averaging (McMahan et al. 2017): each round's model is its clients' mean, weighted by their examples.
 
     Args:
-        num_clients: How many clients train in a round; by default, all.
+        num_clients: How many clients train in a round; by default, all. With `privacy`, how many on average.
         num_rounds: How many rounds to run.
         min_responses: End a round once this many results are in, and fail if fewer come; by default, wait for all.
         timeout: End a round after this many seconds on the job clock; 0 is never.
-        aggregation_weights: A further factor on some clients' weights, by name.
+        aggregation_weights: A further factor on some clients' weights in the mean, by name.
+        aggregator: How a round's models are combined.
+        server_optimizer: Steps along the round's change, in place of taking the combined model as it is.
+        privacy: Client-level differential privacy.
     """
 
     resumable = True
@@ -24,22 +30,48 @@ class FedAvg(ModelController):
     min_responses: ClientCount | None = None
     timeout: NonNegativeFloat = 0
     aggregation_weights: dict[str, NonNegativeFloat] | None = None
+    aggregator: Annotated[Component, Kind("aggregator")] = Component(mean)
+    server_optimizer: Annotated[Component, Kind("server_optimizer")] | None = None
+    privacy: Annotated[Component, Kind("privacy")] | None = None
 
     def __post_init__(self) -> None:
         if self.min_responses and self.num_clients and self.min_responses > self.num_clients:
             raise ValueError(f"min_responses is {self.min_responses}, but a round has {self.num_clients} clients")
+        self._optimizer: Any = self.server_optimizer and self.server_optimizer.build()
+        self._privacy: Any = self.privacy and self.privacy.build()
+        self.confidential = bool(self._privacy and self._privacy.is_private)
 
     def run(self) -> None:
         model = self.load_model()
+        private = self._privacy and self._privacy.start(self, model.params, self.num_clients or len(self.clients))
         for number in self.rounds(self.num_rounds):
-            mean = WeightedMean(self.aggregation_weights)
-            clients = self.sample_clients(self.num_clients)
-            results = self.send_model_and_wait("train", model, clients, self.min_responses, self.timeout, mean)
+            clients = private.sample_clients() if private else self.sample_clients(self.num_clients)
+            aggregator = private.aggregator(model.params) if private else self._new_aggregator()
+            results = self.send_model_and_wait("train", model, clients, self.min_responses, self.timeout, aggregator)
             if len(results) < (self.min_responses or 0):
                 missing = sorted(set(clients) - {result.client for result in results})
                 raise JobError(f"round {number} fell short of {self.min_responses} results; none came from {missing}")
-            if (params := mean.result().params) is not None:
-                model.params = params
+            combined = aggregator.result()
+            if combined.params is None:
+                self.warning("too few clients with data returned a model in this round, so the model is unchanged")
+            elif self._optimizer and model.params:
+                delta = combined.params - model.params
+                model.params = self._optimizer.step(model.params, delta, self.state.setdefault("optimizer", {}))
             else:
-                self.warning("no client with data returned a model in this round, so the model is unchanged")
+                model.params = combined.params
+            model.metrics = combined.metrics if private else None
             self.save_model(model)
+
+    def _new_aggregator(self) -> Any:
+        return WeightedMean(self.aggregation_weights) if self.aggregation_weights else self.aggregator.build()
+
+    def check_job(self, plan: Plan) -> Iterator[Problem]:
+        if self.aggregation_weights and self.aggregator.target is not mean:
+            yield Problem("workflow.aggregation_weights", "only the aggregator 'mean' takes them")
+        if strangers := [name for name in self.aggregation_weights or () if name not in plan.workload.names]:
+            yield Problem("workflow.aggregation_weights", f"there is no client {strangers[0]!r}")
+        results = self.min_responses or self.num_clients or plan.spec.clients.count
+        if results < (needed := getattr(self._new_aggregator(), "min_results", 1)):
+            yield Problem("workflow.aggregator", f"needs {needed} models in a round, but a round has {results}")
+        if self._privacy:
+            yield from self._privacy.check_job(plan)
