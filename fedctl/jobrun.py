@@ -1,6 +1,7 @@
 """One run of a job, from its directory to its summary."""
 
 import contextlib
+import copy
 import ctypes
 import platform
 import threading
@@ -16,8 +17,8 @@ from torch import Tensor
 
 from fedctl.capture import capture, check_same_job, restore
 from fedctl.checkpoint import read_newest
-from fedctl.document import apply_settings
-from fedctl.errors import JobCancelledError, JobError, SpecError
+from fedctl.document import apply_settings, differences
+from fedctl.errors import JobCancelledError, JobError, Problem, SpecError
 from fedctl.events import EventLog
 from fedctl.executor import ExecutorContext
 from fedctl.hoststate import single_threaded
@@ -101,13 +102,9 @@ class JobRun:
                     "so what it keeps between rounds may not be in a checkpoint"
                 )
             self = cls(plan, directory)
-            self._checkpoint, self._damaged = read_newest(directory.path)
+            self._checkpoint, self._damaged = read_newest(directory.path, len(directory.history))
             if self._checkpoint is not None:
                 check_same_job(plain_part(self._checkpoint, "spec"), plan.document)
-                if (needed := plain_part(self._checkpoint, "history_lines")) > len(directory.history):
-                    raise SpecError(f"{directory.path / 'history.jsonl'} has lost some of its {needed} lines")
-            elif len(self._damaged) > 1:
-                raise SpecError("; ".join([*self._damaged, "delete them to start again from the beginning"]))
             undo.pop_all()
         return self
 
@@ -141,7 +138,8 @@ class JobRun:
             stack.enter_context(single_threaded())
             if self._damaged is not None:
                 directory.prepare_to_continue()
-            events = self.events = EventLog(directory.path / "events.jsonl", self.label, plan.plugins)
+            log_path = directory.path / "events.jsonl"
+            events = self.events = EventLog(log_path, self.label, plan.plugins, plan.workflow.confidential)
             stack.callback(events.close)
             stack.callback(self._forget_session, events)
             failure = _failure_of(lambda: self._run_interruptibly(events))
@@ -208,7 +206,11 @@ class JobRun:
         finally:
             if context.spare is not None:
                 context.spare.close()
+        written = copy.deepcopy(plan.document["data"])
         apply_settings(plan.document, jsonable(setup.resolved))
+        if plan.workflow.confidential and (derived := list(differences(written, plan.document["data"], "data"))):
+            message = "would be worked out from the clients' data, which a private job must not reveal; give it yourself"
+            raise SpecError(Problem(problem.path, message) for problem in derived)
         for level, message in setup.notes:
             events.emit("log", level=level, message=message)
         if setup.label_counts:
@@ -226,8 +228,8 @@ class JobRun:
     def _summarise(self, events: EventLog, failure: BaseException | None) -> None:
         cancelled = isinstance(failure, JobCancelledError | KeyboardInterrupt)
         history, session = self.directory.history, self._session
-        tally = vars(session.exchange.tally) if session else {}
-        summary = {
+        tally = vars(session.exchange.tally) if session and not self.plan.workflow.confidential else {}
+        summary: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "name": self.plan.spec.name,
             "status": "cancelled" if cancelled else "failed" if failure else "completed",

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedctl.jobcode import import_path
-
 _NOT_ALLOWED = "which this host does not allow"
 
 
@@ -20,15 +18,15 @@ class Policy:
         allow: The names of the components that may open connections.
         files: Whether an untrusted spec may name any file at all.
         runs: A folder of run directories, which stay out of reach even inside the base.
-        objects: The host's own Python objects, by their place in the job. Planning adds those that it meets, and a
-            resume finds them here again, since job.json holds only their names.
+        objects: The host's own Python objects, each with its name in job.json, by their place in the job. Planning
+            adds those that it meets, so that a resume can find them here again.
     """
 
     trusted: bool = True
     allow: Collection[str] = ()
     files: bool = True
     runs: Path | None = None
-    objects: dict[str, Any] = field(default_factory=dict, compare=False)
+    objects: dict[str, tuple[str, Any]] = field(default_factory=dict, compare=False)
 
     def refusal(self, name: str, target: object) -> str | None:
         """Why a spec may not choose this registered component, if it may not."""
@@ -42,9 +40,8 @@ class Policy:
 
     def own_object(self, place: str, written: Any) -> Any:
         """The host's object that a name in job.json stands for, or else what is written."""
-        if isinstance(written, str) and place in self.objects and written == import_path(self.objects[place]):
-            return self.objects[place]
-        return written
+        name, own = self.objects.get(place, (None, None))
+        return own if isinstance(written, str) and written == name else written
 
     def confine(self, path: Path, base: Path) -> Path:
         """Where an untrusted path leads. Raises ValueError if it, or a link inside it, leads where it may not."""

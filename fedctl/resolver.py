@@ -14,7 +14,7 @@ from pathlib import Path, PurePath
 from types import ModuleType
 from typing import Annotated, Any, NoReturn
 
-from pydantic import BaseModel, ImportString, NonNegativeInt, ValidationError
+from pydantic import BaseModel, Field, ImportString, NonNegativeInt, ValidationError
 from pydantic_core import to_jsonable_python
 
 from fedctl.components import AtMostAllClients, Component, InputPath, Kind, MustExist
@@ -32,18 +32,26 @@ PYTHON_OBJECT = "$python"
 SUPPLIED = {"optimizer": {"params"}}
 # Options that go to a callable that names them, and otherwise to the engine.
 ENGINE_OPTIONS = {
-    "workflow": Option("memory_gc_rounds", NonNegativeInt, 0, "Clean memory every this many rounds; 0 is never."),
-    "model": Option("weights", InputPath | None, None, "A safetensors file to start from."),
-    "data": Option(
-        "partition", Annotated[Component | None, Kind("partition")], None, "How to share it out; by default, `iid`."
-    ),
+    "workflow": [Option("memory_gc_rounds", NonNegativeInt, 0, "Clean memory every this many rounds; 0 is never.")],
+    "model": [Option("weights", InputPath | None, None, "A safetensors file to start from.")],
+    "data": [
+        Option(
+            "partition", Annotated[Component | None, Kind("partition")], None, "How to share it out; by default, `iid`."
+        ),
+        Option(
+            "holdout",
+            Annotated[float, Field(ge=0, lt=1)],
+            0.0,
+            "The fraction of its examples that each client keeps for evaluation, in place of the loader's test set.",
+        ),
+    ],
 }
 
 
 def options_of(kind: str, target: Callable[..., Any]) -> dict[str, Option]:
     """What a job may write beside ``type``."""
     options = {name: o for name, o in signature_of(target).options.items() if name not in SUPPLIED.get(kind, ())}
-    if extra := ENGINE_OPTIONS.get(kind):
+    for extra in ENGINE_OPTIONS.get(kind, ()):
         options.setdefault(extra.name, extra)
     return options
 
@@ -52,7 +60,7 @@ def options_of(kind: str, target: Callable[..., Any]) -> dict[str, Option]:
 class Resolved:
     component: Component
     document: dict[str, Any]  # with every default written out
-    engine_option: Any = None
+    engine_options: dict[str, Any]
 
 
 class ImportFailure:
@@ -84,7 +92,7 @@ class Resolver:
             named = self.policy.own_object(path, _unmarked(given.pop("type", None)))
             name, target = self._target(kind, named, type_path)
             if not isinstance(named, str) and (":" in name or self.policy.refusal(name, target)):
-                self.policy.objects[path] = named
+                self.policy.objects[path] = name, named
         except LookupError as error:
             self.problems.append(Problem(type_path, str(error)))
             return None
@@ -101,9 +109,11 @@ class Resolver:
             self._option(option, given, join(path, option.name), values, document)
         if len(self.problems) > before:
             return None
-        extra = ENGINE_OPTIONS.get(kind)
-        engine_option = values.pop(extra.name, extra.default) if extra and options[extra.name] is extra else None
-        return Resolved(Component(target, **values), document, engine_option)
+        engine_options = {
+            extra.name: values.pop(extra.name, extra.default) if options[extra.name] is extra else extra.default
+            for extra in ENGINE_OPTIONS.get(kind, ())
+        }
+        return Resolved(Component(target, **values), document, engine_options)
 
     def _target(self, kind: str, written: Any, path: str) -> tuple[str, Callable[..., Any]]:
         if written is None or is_json(written) != isinstance(written, str):
@@ -176,7 +186,7 @@ class Resolver:
         try:
             if not is_default or (name in given and not is_json(value)):
                 if _unmarked(written) is not written and not is_json(value):
-                    self.policy.objects[path] = value
+                    self.policy.objects[path] = _unmarked(written), value
                 value = self._validated(option, value)
                 values[name] = _map_paths(value, lambda found: self._located(found, option, chosen=True))
             elif not is_json(option.default):

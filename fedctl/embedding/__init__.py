@@ -1,0 +1,1 @@
+"""Running many jobs inside a host program."""
