@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from fedctl.hookspecs import hookimpl as hookimpl
     from fedctl.hoststate import borrowed_generators as borrowed_generators
     from fedctl.jobcode import JobCode as JobCode
+    from fedctl.jobcode import import_path as import_path
     from fedctl.jobrun import Result as Result
     from fedctl.layout import Layout as Layout
     from fedctl.layout import Role as Role
@@ -65,6 +66,7 @@ if TYPE_CHECKING:
     from fedctl.population import Population as Population
     from fedctl.population import Roster as Roster
     from fedctl.registry import Registry as Registry
+    from fedctl.rundir import write_atomically as write_atomically
     from fedctl.runtime import Runtime as Runtime
     from fedctl.runtime import describe_error as describe_error
     from fedctl.shipping import ship as ship
@@ -73,6 +75,7 @@ if TYPE_CHECKING:
     from fedctl.store import Allocator as Allocator
     from fedctl.store import Store as Store
     from fedctl.store import allocator_for as allocator_for
+    from fedctl.tasks import SCORE as SCORE
     from fedctl.tasks import Outcome as Outcome
     from fedctl.tasks import Setup as Setup
     from fedctl.tasks import Task as Task
@@ -80,6 +83,8 @@ if TYPE_CHECKING:
     from fedctl.updates import checked_result as checked_result
     from fedctl.values import decode_value as decode_value
     from fedctl.values import encode_value as encode_value
+    from fedctl.values import from_tensors as from_tensors
+    from fedctl.values import to_tensors as to_tensors
     from fedctl.workload import Workload as Workload
     from fedctl.workload import derive_seed as derive_seed
 
@@ -106,7 +111,7 @@ _MODULES = {
     "gossip.topology": "Topology",
     "hookspecs": "hookimpl",
     "hoststate": "borrowed_generators",
-    "jobcode": "JobCode",
+    "jobcode": "JobCode import_path",
     "jobrun": "Result",
     "layout": "Layout Role",
     "local.arena": "Arena",
@@ -120,13 +125,14 @@ _MODULES = {
     "policy": "Policy",
     "population": "ClientInfo Population Roster",
     "registry": "Registry",
+    "rundir": "write_atomically",
     "runtime": "Runtime describe_error",
     "shipping": "ship unship",
     "spec": "JobSpec",
     "store": "Allocator Store allocator_for",
-    "tasks": "Outcome Setup Task",
+    "tasks": "Outcome SCORE Setup Task",
     "updates": "FilteredUpdate checked_result",
-    "values": "decode_value encode_value",
+    "values": "decode_value encode_value from_tensors to_tensors",
     "workload": "Workload derive_seed",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}

@@ -119,7 +119,7 @@ class Layout:
 
     @cached_property
     def contents(self) -> list[tuple[list[str], list[int]]]:
-        """The names and sizes in each of ``groups``, in order. Splitting a flat by them is the quick way to its parts."""
+        """The names and sizes in each of ``groups``, in order, for splitting a flat in one call."""
         contents: list[tuple[list[str], list[int]]] = [([], []) for _ in self.groups]
         for name, slot in self.slots.items():
             if not slot.fixed and name not in self.aliases:

@@ -158,6 +158,10 @@ class Params(TensorMap):
         flats = self.writable_flats() if writable else self.flats
         return [flat for flat, group in zip(flats, self._layout.groups, strict=True) if group.role is Role.WEIGHT]
 
+    def real_weights(self, writable: bool = False) -> list[Tensor]:
+        """``weight_flats``, with each complex number seen as two real ones."""
+        return [flat.view(flat.dtype.to_real()) for flat in self.weight_flats(writable)]
+
     def norm(self) -> float:
         """The Euclidean norm of the trained weights."""
         pieces = (piece for flat in self.weight_flats() for piece in flat.split(1 << 18))

@@ -56,6 +56,7 @@ class JobInfo(NamedTuple):
 
     name: str = "job"
     seed: int = 0
+    num_clients: int = 1
     folder: Path = Path()
 
 

@@ -192,6 +192,8 @@ class Scheduler:
             self.start_at_once()
             head, now = self._head(), self.now
             if head is not None and (head.outcome or head.due <= min(now, deadline)):
+                if head.outcome is None and head.lost is None:
+                    self._collect(0)  # its result may have come while the workflow was busy
                 return head
             until = min(deadline, head.due if head else math.inf)
             self._collect(None if until == math.inf else max(until - now, 0))

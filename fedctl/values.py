@@ -102,7 +102,9 @@ class _Encoder:
 
 class _Decoder:
     def __init__(self, tensors: Mapping[str, Tensor], layouts: list[Layout], allocator: Allocator) -> None:
-        self.tensors, self.layouts, self.allocator = tensors, layouts, allocator
+        # Each tensor is taken once, so that a document cannot ask for more memory than came with it.
+        self.tensors, self.layouts, self.allocator = dict(tensors), layouts, allocator
+        self.copies: dict[int, Tensor] = {}
         self.stores: dict[tuple[int, tuple[Group, ...]], Store] = {}
 
     def decode(self, value: Any) -> Any:
@@ -114,9 +116,9 @@ class _Decoder:
             case {"dict": pairs}:
                 return {key: self.decode(item) for key, item in pairs}
             case {"tensor": number}:
-                return self.tensors[str(number)].clone()
+                return self.copy(number, "cpu")
             case {"device_tensor": number}:
-                return self.tensors[str(number)].to(getattr(self.allocator, "device", "cpu"), copy=True)
+                return self.copy(number, getattr(self.allocator, "device", "cpu"))
             case {"params": [number, first, first_fixed, wide, ends]}:
                 layout = self.layouts[number]
                 store = self.store(first, layout.wide_groups if wide else layout.groups)
@@ -126,13 +128,18 @@ class _Decoder:
                 raise ValueError(f"unknown tag {list(value)}")
         return value
 
+    def copy(self, number: int, device: torch.device | str) -> Tensor:
+        if number not in self.copies:
+            self.copies[number] = self.tensors.pop(str(number)).to(device, copy=True)
+        return self.copies[number]
+
     def ends(self, value: Any, store: Store) -> Ends:
         mass, *sides = self.decode(value)
         return Ends(mass, *([tensor.to(store.flats[0].device) for tensor in side] for side in sides))
 
     def store(self, first: int, groups: tuple[Group, ...]) -> Store:
         if (first, groups) not in self.stores:
-            sources = [self.tensors[str(first + i)] for i in range(len(groups))]
+            sources = [self.tensors.pop(str(first + i)) for i in range(len(groups))]
             if [(t.dtype, t.shape) for t in sources] != [(group.dtype, (group.size,)) for group in groups]:
                 raise ValueError("the tensors do not match their layout")
             store = self.stores[first, groups] = Store(groups, self.allocator)

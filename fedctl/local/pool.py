@@ -8,47 +8,38 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import send_handle
+from typing import Any
 
-from fedctl.backlog import MAX_ATTEMPTS, Backlog, Queued
+from fedctl.backlog import MAX_ATTEMPTS, Backlog
 from fedctl.errors import JobError
 from fedctl.executor import ExecutorContext
 from fedctl.local.arena import Arena
 from fedctl.local.channel import HostChannel
+from fedctl.local.handle import WorkerHandle
 from fedctl.local.process import EXIT_SECONDS, WorkerProcess, kill_group
 from fedctl.local.window import HostWindow, Station
 from fedctl.shipping import ship
 from fedctl.tasks import Outcome, Setup
 
 _BATCH_SECONDS = 0.003  # tasks far shorter than this share a message
-
-
-@dataclass(eq=False)
-class _Worker:
-    channel: HostChannel
-    pid: int | None
-    station: Station | None
-    ready: bool = False
-    running: list[Queued] | None = None
-    must_clean: bool = False
+_PREFETCH_SECONDS = 0.05
 
 
 @dataclass(eq=False)
 class Pool:
-    """A worker has one request at a time, so neither side can block while the other is writing."""
-
     context: ExecutorContext
     arena: Arena
     backlog: Backlog
     size: int
     only: list[int] | None
     stations: Sequence[Station] = ()
-    _workers: list[_Worker] = field(default_factory=list)
-    _idle: list[_Worker] = field(default_factory=list)
+    _workers: list[WorkerHandle] = field(default_factory=list)
+    _idle: list[WorkerHandle] = field(default_factory=list)
     _processes: list[WorkerProcess] = field(default_factory=list)
     _template: WorkerProcess | None = None
     _setups: list[Setup] | None = field(default_factory=list)  # None once started
     _failed_starts: int = 0
-    _seconds_per_cohort: float = _BATCH_SECONDS
+    _seconds_per_cohort: float = _PREFETCH_SECONDS
 
     def __post_init__(self) -> None:
         self._selector = selectors.DefaultSelector()
@@ -96,11 +87,11 @@ class Pool:
 
     def _watch(self, connection: Connection, pid: int | None, station: Station | None = None) -> None:
         channel = HostWindow(connection, self.arena, station) if station else HostChannel(connection, self.arena)
-        worker = _Worker(channel, pid, station)
+        worker = WorkerHandle(channel, pid, station)
         self._workers.append(worker)
         self._selector.register(connection, selectors.EVENT_READ, worker)
 
-    def _forget(self, worker: _Worker) -> None:
+    def _forget(self, worker: WorkerHandle) -> None:
         self._selector.unregister(worker.channel.connection)
         self._workers.remove(worker)
         if worker in self._idle:
@@ -111,56 +102,54 @@ class Pool:
             self._fork(self._template) if self._template else self._spawn()
 
     def wait(self, timeout: float | None) -> list[Outcome]:
-        self._dispatch()
+        self._dispatch(is_needed=timeout != 0)
         outcomes = []
         for key, _ in self._selector.select(timeout):
             if key.data is None:
                 self._woken.recv(4096)
             else:
                 outcomes += self._read(key.data)
-        self._dispatch()
+        self._dispatch(is_needed=timeout != 0)
         return outcomes
 
-    def _dispatch(self) -> None:
+    def _dispatch(self, is_needed: bool) -> None:
+        """While the workflow has results to get on with, tiny tasks wait to share a message."""
+        batch = max(1, int(_BATCH_SECONDS / self._seconds_per_cohort))
+        if len(self.backlog) < (1 if is_needed else batch):
+            return
+        share = self.context.core_share()
         for worker in self._idle[::-1]:
-            if not self.backlog:
+            if share is not None and sum(bool(each.requests) for each in self._workers) >= share:
                 return
-            share = self.context.core_share()
-            if share is not None and sum(each.running is not None for each in self._workers) >= share:
-                return
-            fair = -(-len(self.backlog) // self.size)
-            if taken := self.backlog.take(max(1, min(fair, int(_BATCH_SECONDS / self._seconds_per_cohort))), worker):
+            if taken := self.backlog.take(min(-(-len(self.backlog) // self.size), batch), worker):
                 self._idle.remove(worker)
-                self._send(worker, taken)
+                worker.send(taken)
+        # A second request spares a worker the wait for the host. The last cohorts go to whoever is free first.
+        if self._seconds_per_cohort < _PREFETCH_SECONDS and not self.stations and (share or self.size) >= self.size:
+            for worker in self._workers:
+                has_room = len(worker.requests) == 1 and len(self.backlog) >= self.size * batch
+                if has_room and (taken := self.backlog.take(batch, worker)):
+                    worker.send(taken)
 
-    def _send(self, worker: _Worker, taken: list[Queued]) -> None:
-        returned = worker.channel.returned[:]
-        del worker.channel.returned[: len(returned)]
-        request = returned, [queued.cohort for queued in taken], worker.must_clean
-        worker.running, worker.must_clean = taken, False
-        with contextlib.suppress(OSError):  # its death shows at the next read
-            worker.channel.send(request)
-
-    def _read(self, worker: _Worker) -> list[Outcome]:
+    def _read(self, worker: WorkerHandle) -> list[Outcome]:
         channel = worker.channel
         # No process will reuse the memory of a worker's first message, which holds the initial model.
         channel.release = channel.returned.append if worker.ready else self.arena.give_back
         try:
-            message = channel.receive()
+            message: Any = worker.receive() if worker.ready else channel.receive()
         except (EOFError, OSError):
             return self._bury(worker)
         if not worker.ready:
             self._greet(worker, *message)
             return []
-        outcomes: list[Outcome] = message[0]
-        if worker.running:
-            self._seconds_per_cohort = max(message[1] / len(worker.running), self._seconds_per_cohort / 2, 1e-6)
-        worker.running = None
-        channel.sent.clear()
-        self._idle.append(worker)
-        return outcomes
+        outcomes, seconds = message
+        if seconds is not None:
+            self._seconds_per_cohort = max(seconds, self._seconds_per_cohort / 2, 1e-6)
+        if not worker.requests:
+            self._idle.append(worker)
+        return list(outcomes)
 
-    def _greet(self, worker: _Worker, pid: int, setup: Setup | Exception | None, forks: bool) -> None:
+    def _greet(self, worker: WorkerHandle, pid: int, setup: Setup | Exception | None, forks: bool) -> None:
         if isinstance(setup, Exception):
             raise setup
         if self._setups is not None and setup is not None:
@@ -173,7 +162,7 @@ class Pool:
             self._idle.append(worker)
         self._replenish()
 
-    def _bury(self, worker: _Worker) -> list[Outcome]:
+    def _bury(self, worker: WorkerHandle) -> list[Outcome]:
         self._forget(worker)
         worker.channel.close()
         if worker.pid is not None:
@@ -183,13 +172,13 @@ class Pool:
             raise JobError("workers keep dying while they load the job: a crash, an exit, or too little memory")
         self.context.emit("worker_lost", level="warning", message=f"worker {worker.pid} died; starting another")
         self._replenish()
-        return self.backlog.retry(worker.running or [], worker)
+        return self.backlog.retry(worker.unfinished(), worker)
 
     def cleanup_memory(self) -> None:
         for worker in self._workers:
             worker.must_clean = True
         while self._idle:
-            self._send(self._idle.pop(), [])
+            self._idle.pop().send([])
 
     def wake(self) -> None:
         with contextlib.suppress(OSError):
@@ -198,7 +187,7 @@ class Pool:
     def close(self) -> None:
         for worker in self._workers:
             worker.channel.close()
-            if worker.pid is not None and (worker.running or not worker.ready):
+            if worker.pid is not None and (worker.requests or not worker.ready):
                 kill_group(worker.pid)
         for process in self._processes:
             process.connection.close()

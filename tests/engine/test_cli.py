@@ -56,7 +56,8 @@ def test_a_bad_spec_exits_2(command):
         ("raise OSError('disk on fire')", 0),
         ("class Trainer:\n    def __init__(self):\n        raise OSError('disk on fire')", 0),
         (
-            "class Trainer:\n    def train(self, model, client):\n        model.params['1.bias'].fill_(model.current_round)\n"
+            "class Trainer:\n    def train(self, model, client):\n"
+            "        model.params['1.bias'].fill_(model.current_round)\n"
             "        if model.current_round == 2:\n            raise OSError('disk on fire')\n        return model",
             2,
         ),

@@ -1,0 +1,66 @@
+"""The host's view of one worker: the requests that it has yet to answer."""
+
+import contextlib
+from collections import deque
+from dataclasses import dataclass, field
+
+from fedctl.backlog import Queued
+from fedctl.local.arena import Address
+from fedctl.local.channel import HostChannel
+from fedctl.local.window import Station
+from fedctl.store import Store
+from fedctl.tasks import Outcome
+
+# Fits any socket's buffer. A longer write could block while the worker is blocked writing its reply.
+_NEVER_BLOCKS = 4096
+
+
+@dataclass
+class Request:
+    cohorts: list[Queued]
+    lent: dict[Address, Store] = field(default_factory=dict)
+    unwritten: bytes | None = None
+
+
+@dataclass(eq=False)
+class WorkerHandle:
+    channel: HostChannel
+    pid: int | None
+    station: Station | None
+    ready: bool = False
+    must_clean: bool = False
+    requests: deque[Request] = field(default_factory=deque)
+
+    def send(self, cohorts: list[Queued]) -> None:
+        channel, request = self.channel, Request(cohorts)
+        returned = channel.returned[:]
+        del channel.returned[: len(returned)]
+        message, self.must_clean = (returned, [queued.cohort for queued in cohorts], self.must_clean), False
+        self.requests.append(request)
+        channel.sent = request.lent
+        with contextlib.suppress(OSError):  # its death shows at the next read
+            request.unwritten = channel.encode(message)
+            if len(self.requests) == 1 or len(request.unwritten) <= _NEVER_BLOCKS:
+                self._write(request)
+
+    def _write(self, request: Request) -> None:
+        content, request.unwritten = request.unwritten, None
+        if content is not None:
+            with contextlib.suppress(OSError):
+                self.channel.connection.send_bytes(content)
+
+    def receive(self) -> tuple[list[Outcome], float | None]:
+        """The oldest request's outcomes, and the seconds that each cohort took. Raises if the worker has died."""
+        self.channel.sent = self.requests[0].lent if self.requests else {}
+        outcomes, seconds = self.channel.receive()
+        count, self.channel.sent = len(self.requests.popleft().cohorts), {}
+        if self.requests:
+            self._write(self.requests[0])
+        return outcomes, seconds / count if count else None
+
+    def unfinished(self) -> list[Queued]:
+        """After its death. Only the first request can be to blame."""
+        for request in list(self.requests)[1:]:
+            for queued in request.cohorts:
+                queued.attempts -= 1
+        return [queued for request in self.requests for queued in request.cohorts]
