@@ -1,0 +1,307 @@
+"""The ``network`` executor: the job's thread's side of the server."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+import secrets
+import time
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import numpy as np
+from pydantic import AfterValidator, Field, PositiveFloat
+
+from fedctl import (
+    ClientCount,
+    Executor,
+    ExecutorContext,
+    JobError,
+    LocalExecutor,
+    Outcome,
+    Plan,
+    Problem,
+    Setup,
+    SpecError,
+    Task,
+    write_atomically,
+)
+from fedctl_plugins.network import wire
+from fedctl_plugins.network.agreement import options_of, paths_in, terms_of
+from fedctl_plugins.network.extra import require_extra
+from fedctl_plugins.network.hub import Arrival, Assignment, Hub, Joined, Remark
+from fedctl_plugins.network.parcels import ModelParcel
+from fedctl_plugins.network.protocol import Notice, TaskHeader, explain
+
+if TYPE_CHECKING:
+    from fedctl_plugins.network.server import Server
+
+_SWEEP_SECONDS = 0.25
+_MB = 1 << 20
+
+
+def _host_and_port(address: str) -> str:
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
+        raise ValueError(f"should be HOST:PORT, such as 0.0.0.0:8002, but is {address!r}")
+    return address
+
+
+class NetworkExecutor(Executor):
+    """Runs tasks at real sites, which dial in over gRPC with mutual TLS.
+
+    Args:
+        address: Where the server listens. In a site's copy of the job, where it dials.
+        kit: The server's kit, as `fedctl provision` wrote it.
+        min_sites: Start once this many sites have joined; by default, all. The others may join later.
+        join_timeout: Fail if too few sites have joined after this many seconds, or if none is left for this long.
+        reconnect_timeout: How many seconds a site's tasks wait for it to come back, before they are lost.
+        liveness_timeout: How many seconds of silence mean that a connection is dead. Training is not silence.
+        upload_buffer_mb: Memory for uploads that the workflow has yet to take. One is let in whatever its size.
+        max_extras_mb: The most that a reply may hold beside the model; by default, 64 MB and four times the model.
+        simulate: Apply `clients.reply_delay`, `dropout` and `offline`, in real time.
+    """
+
+    opens_connections = True
+    wall_clock = True
+
+    def __init__(
+        self,
+        address: Annotated[str, AfterValidator(_host_and_port)] = "127.0.0.1:8002",
+        kit: Path = Path("kits/server"),
+        min_sites: ClientCount | None = None,
+        join_timeout: PositiveFloat = 300.0,
+        reconnect_timeout: PositiveFloat = 20.0,
+        liveness_timeout: Annotated[float, Field(ge=0.1, le=86400)] = 10.0,
+        upload_buffer_mb: PositiveFloat = 512.0,
+        max_extras_mb: PositiveFloat | Literal["auto"] = "auto",
+        simulate: bool = False,
+    ) -> None:
+        self.address, self.liveness_timeout, self.simulates_clients = address, liveness_timeout, simulate
+        self._kit, self._min_sites = kit, min_sites
+        self._join_timeout, self._reconnect_timeout = join_timeout, reconnect_timeout
+        self._upload_buffer_mb, self._max_extras_mb = upload_buffer_mb, max_extras_mb
+        self._local = LocalExecutor(workers=1)
+        self._server: Server | None = None
+        self._resumable, self._confidential = True, False
+        self._oldest_states: Mapping[int, bytes] = {}
+        self._own_tasks: set[int] = set()
+        self._parcel: ModelParcel | None = None  # the last one, which a send's other tasks share
+        self._digest: tuple[int | None, str | None] = None, None  # of the frozen tensors, and their version
+        self._taken_bytes = 0
+        self._next_sweep, self._idle_since = 0.0, math.inf
+
+    def check_job(self, plan: Plan) -> Iterator[Problem]:
+        self._resumable, self._confidential = plan.workflow.resumable, plan.workflow.confidential
+        workload = plan.workload
+        sources = [*workload.own_data.values()]
+        if workload.data and len(sources) < len(workload.names):
+            sources.append(workload.data)
+        unset = (
+            option
+            for source in sources
+            for option in getattr(source.loader.target, "required_at_sites", ())
+            if options_of(source.loader).get(option) is None
+        )
+        for option in dict.fromkeys(unset):
+            yield Problem(
+                f"data.{option}",
+                "real sites need this to be given, or each would work out its own; a simulation's job.json holds it",
+            )
+
+    def start(self, context: ExecutorContext) -> Setup:
+        require_extra()
+        from fedctl_plugins.network.kits import Admissions, Kit
+        from fedctl_plugins.network.server import Server, Service
+
+        workload, self._context = context.workload, context
+        try:
+            kit = Kit(workload.code.base / self._kit, for_server=True)
+            self._admissions = Admissions(kit.folder)
+        except SpecError as error:
+            raise SpecError([Problem("executor.kit", str(error))]) from None
+        setup = self._start_own_worker(context)
+        self.allocator, self.parallelism = self._local.allocator, len(workload.names)
+        self._filters = [component.build() for component in workload.filters]
+        self._run = _run_id(context.path)
+        self._examples, self._has_data = np.zeros(len(workload.names), dtype=np.int64), False
+        # Late sites are added to this list and to the array, which the engine goes on reading.
+        self._scorers: list[int] = []
+        self._hub = Hub(workload.names, self._reconnect_timeout, int(self._upload_buffer_mb * _MB), self.wake)
+        layout = setup.params.layout
+        whole = layout.nbytes + sum(flat.nbytes for flat in setup.params.fixed_flats)
+        max_extras = 64 * _MB + 4 * whole if self._max_extras_mb == "auto" else int(self._max_extras_mb * _MB)
+        service = Service(
+            self._hub, self._admissions, lambda site: terms_of(workload, site, layout), self._header, max_extras
+        )
+        self._server = Server(service, kit, self.address, self.liveness_timeout)
+        address, needed = f"{self.address.rpartition(':')[0]}:{self._server.port}", self._min_sites or self.parallelism
+        context.emit("server_listening", address=address, message=f"waiting on {address} for {needed} sites")
+        self._await_sites(needed)
+        return Setup(
+            setup.params,
+            self._examples if self._has_data else None,
+            setup.test_chunks,
+            [] if setup.test_chunks else self._scorers,
+            notes=setup.notes,
+        )
+
+    def _start_own_worker(self, context: ExecutorContext) -> Setup:
+        """It builds models, and scores them if the job's test set can be loaded on this machine."""
+        workload, self._local.only = context.workload, []
+        if workload.data is not None:
+            paths = itertools.chain.from_iterable(map(paths_in, workload.data.loader.options.values()))
+            if all(path.exists() for path in paths):
+                try:
+                    return self._local.start(context)
+                except (SpecError, JobError) as error:
+                    self._local.close(completed=False)
+                    cause = str(error).splitlines()[-1]
+                    context.emit("log", level="warning", message=f"trying without data on the server, after: {cause}")
+        bare = dataclasses.replace(context, workload=dataclasses.replace(workload, data=None, own_data={}))
+        context.spare = None
+        return self._local.start(bare)
+
+    def _await_sites(self, needed: int) -> None:
+        deadline = time.monotonic() + self._join_timeout
+        while (present := self.parallelism - len(self._hub.absent)) < needed or self._hub.news:
+            self._context.check_cancelled()
+            if present < needed and time.monotonic() > deadline:
+                raise JobError(f"{present} of the {needed} sites needed joined in {self._timed_out()}")
+            self._collect(_SWEEP_SECONDS)
+        if self._has_data and not self._hub.absent and not self._examples.any():
+            raise JobError("no client has any training data")
+
+    def _timed_out(self) -> str:
+        missing = [self._context.workload.names[index] for index in sorted(self._hub.absent)]
+        return f"{self._join_timeout:g} s (executor.join_timeout); missing: {', '.join(missing)}"
+
+    def submit(self, cohort: list[Task], priority: float) -> None:
+        for task in cohort:
+            if task.client is None:
+                self._own_tasks.add(task.id)
+                self._local.submit([task], priority)
+            else:
+                site = self._hub.sites[self._context.workload.names[task.client]]
+                self._hub.assign(task, site, self._parcel_of(task))
+
+    def _parcel_of(self, task: Task) -> ModelParcel:
+        if self._parcel is None or self._parcel.model is not task.model:
+            parcel = self._parcel = ModelParcel(task.model)
+            if parcel.base is not None and parcel.fixed:
+                if self._digest[0] != parcel.base.fixed_version:
+                    self._digest = parcel.base.fixed_version, wire.digest_of(parcel.fixed)
+                parcel.digest = self._digest[1]
+        return self._parcel
+
+    def _header(self, assignment: Assignment, fixed_at_site: str | None) -> TaskHeader:
+        task, parcel = assignment.task, assignment.parcel
+        oldest = self._oldest_states.get(assignment.site.index) if self._resumable else task.state
+        return TaskHeader(
+            ticket=assignment.ticket,
+            name=task.name,
+            seed=task.seed,
+            job_seed=self._context.spec.seed,
+            delay=task.delay,
+            run=self._run,
+            state=task.state.decode() if task.state else None,
+            oldest_state=oldest.decode() if oldest else None,
+            layout=parcel.layout,
+            fixed=parcel.digest,
+            sends_fixed=parcel.digest not in (None, fixed_at_site),
+            items=parcel.items,
+        )
+
+    def wait(self, timeout: float | None) -> list[Outcome]:
+        # The scheduler asks again only when the workflow has had the last outcomes.
+        self._hub.release(self._taken_bytes)
+        self._taken_bytes, self._parcel = 0, None
+        if timeout is None and not (self._hub.open or self._own_tasks or self._hub.news):
+            self._idle_since = min(self._idle_since, time.monotonic())
+            if time.monotonic() - self._idle_since > self._join_timeout:
+                raise JobError(f"no site that the workflow could use came in {self._timed_out()}")
+        else:
+            self._idle_since = math.inf
+        return self._collect(_SWEEP_SECONDS if timeout is None else min(timeout, _SWEEP_SECONDS))
+
+    def _collect(self, timeout: float) -> list[Outcome]:
+        outcomes = self._local.wait(0 if self._hub.news else timeout)
+        self._own_tasks.difference_update(outcome.task for outcome in outcomes)
+        self._sweep()
+        while self._hub.news:
+            match news := self._hub.news.popleft():
+                case Remark(event, level, data):
+                    self._context.emit(event, level=level, **data)
+                case Joined():
+                    self._welcome(news)
+                case Arrival():
+                    outcomes.append(self._opened(news))
+                case Outcome():
+                    outcomes.append(news)
+        return outcomes
+
+    def _sweep(self) -> None:
+        if time.monotonic() >= self._next_sweep:
+            self._admissions.refresh()
+            self._hub.sweep(self._admissions.serials)
+            self._next_sweep = time.monotonic() + _SWEEP_SECONDS
+
+    def _welcome(self, joined: Joined) -> None:
+        site, hello = joined.site, joined.hello
+        self._examples[site.index] = hello.examples or 0
+        self._has_data |= hello.examples is not None
+        self._scorers[:] = sorted({*self._scorers, site.index} - (set() if hello.scores else {site.index}))
+        report = {} if self._confidential else hello.model_dump(include={"examples", "epochs", "delta_updates"})
+        self._context.emit("site_joined", client=site.name, message=f"{site.name} joined", **report)
+
+    def _opened(self, arrival: Arrival) -> Outcome:
+        task, site = arrival.assignment.task, arrival.assignment.site
+        self._taken_bytes += arrival.upload.nbytes
+        try:
+            return arrival.upload.outcome(task.id, self._filters, self.allocator)
+        except Exception as error:
+            self._hub.warn("upload_refused", site.name, f"its reply was refused: {explain(error)}")
+            return Outcome(task.id, error=f"lost: the reply of {site.name} was refused: {explain(error)}", fault="lost")
+
+    def wake(self) -> None:
+        self._local.wake()
+
+    def discard(self, task: int) -> None:
+        self._hub.withdraw(task)
+
+    def unreachable(self) -> Collection[int]:
+        self._sweep()
+        return self._hub.absent
+
+    def checkpointed(self, oldest_states: Mapping[int, bytes]) -> None:
+        self._oldest_states = oldest_states
+
+    def cleanup_memory(self) -> None:
+        self._local.cleanup_memory()
+
+    def close(self, completed: bool) -> None:
+        server, self._server, self._parcel = self._server, None, None
+        try:
+            if server is not None:
+                server.stop(Notice(kind="completed") if completed else self._failure_notice())
+                self._hub.news.clear()
+        finally:
+            self._local.close(completed)
+
+    def _failure_notice(self) -> Notice | None:
+        """None for a job that was only interrupted: its sites wait for it to be resumed."""
+        try:
+            self._context.check_cancelled()
+        except BaseException:
+            return None
+        return Notice(kind="dismissed", problems=[("", "the job failed; its server has the reason")])
+
+
+def _run_id(run: Path) -> str:
+    """Sites file their state under it, so it lasts across resumes."""
+    path = run / "network-run-id"
+    if not path.exists():
+        write_atomically(path, lambda temporary: temporary.write_text(secrets.token_hex(8)))
+    return path.read_text()

@@ -1,0 +1,117 @@
+"""A site's connection to its server. It joins, and joins again, on a thread of its own."""
+
+import ipaddress
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import grpc
+
+from fedctl import JobError, Problem, SpecError
+from fedctl_plugins.network import protocol
+from fedctl_plugins.network.kits import SERVER_NAME, Kit
+from fedctl_plugins.network.protocol import Hello, Notice, Request
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+
+
+def is_loopback(address: str) -> bool:
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return (ip := ipaddress.ip_address(host)).is_loopback or ip.is_unspecified
+    except ValueError:
+        return host == "localhost"
+
+
+def open_channel(kit: Kit, address: str, liveness_timeout: float) -> Any:
+    options = [
+        *protocol.channel_options(liveness_timeout),
+        ("grpc.ssl_target_name_override", SERVER_NAME),
+        ("grpc.max_receive_message_length", -1),  # a task's header grows with the model's layout
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", int(_LONGEST_PAUSE * 1000)),
+        ("grpc.enable_http_proxy", int(not is_loopback(address))),
+        ("grpc.enable_retries", 0),
+    ]
+    return grpc.secure_channel(address, grpc.ssl_channel_credentials(kit.authority, kit.key, kit.certificate), options)
+
+
+class Link:
+    """``fetch`` and ``upload`` raise grpc.RpcError when the connection fails, and may then be repeated."""
+
+    def __init__(self, channel: Any, address: str, hello: Hello, patience: float, say: Callable[[str], None]) -> None:
+        self._channel, self._address, self._hello, self._patience, self._say = channel, address, hello, patience, say
+        self._attend, self._fetch = (channel.unary_stream(f"/{protocol.SERVICE}/{m}") for m in ("Attend", "Fetch"))
+        self._upload = channel.stream_unary(f"/{protocol.SERVICE}/Upload")
+        self._changed = threading.Condition()
+        self._session: str | None = None
+        self.ended = threading.Event()
+        self.failure: Exception | None = None
+
+    def stay(self, on_end: Callable[[], None]) -> None:
+        """Returns when the job has ended for this site. Unless it completed, ``failure`` then says why."""
+        try:
+            self._stay()
+        except Exception as error:
+            self.failure = error
+        self.close()
+        on_end()
+
+    def _stay(self) -> None:
+        alone_since, pause, last_reason = time.monotonic(), _FIRST_PAUSE, None
+        while not self.ended.is_set():
+            reason = "it has stopped"
+            try:
+                for notice in map(Notice.model_validate_json, self._attend(self._hello.encode())):
+                    if notice.kind != "joined":
+                        return _conclude(notice)
+                    self._say(f"joined the job at {self._address}")
+                    self._set_session(notice.session)
+            except grpc.RpcError as error:
+                reason = error.details()
+                if "CERTIFICATE_VERIFY_FAILED" in reason:
+                    raise SpecError(f"the server at {self._address} is not of the job that this kit is for") from None
+            if self._session is not None:
+                alone_since, pause, last_reason = time.monotonic(), _FIRST_PAUSE, None
+                self._set_session(None)
+            if time.monotonic() - alone_since >= self._patience:
+                raise JobError(f"gave up on the server at {self._address} after {self._patience:g} s: {reason}")
+            if last_reason is None and not self.ended.is_set():
+                self._say(f"waiting for the server at {self._address}: {reason}")
+            self.ended.wait(pause)
+            pause, last_reason = min(2 * pause, _LONGEST_PAUSE), reason
+
+    def _set_session(self, session: str | None) -> None:
+        with self._changed:
+            self._session = session
+            self._changed.notify_all()
+
+    def session(self, after_failure: bool = False) -> str | None:
+        """Wait until the site is joined. None once the job has ended."""
+        if after_failure:
+            self.ended.wait(_FIRST_PAUSE)
+        with self._changed:
+            self._changed.wait_for(lambda: self._session or self.ended.is_set())
+            return None if self.ended.is_set() else self._session
+
+    def fetch(self, session: str, request: Request) -> Iterator[bytes]:
+        messages: Iterator[bytes] = self._fetch(request.encode(), metadata=[(protocol.SESSION, session)])
+        return messages
+
+    def upload(self, session: str, ticket: str, messages: Iterator[bytes]) -> str:
+        answer: bytes = self._upload(messages, metadata=[(protocol.SESSION, session), (protocol.TICKET, ticket)])
+        return answer.decode()
+
+    def close(self) -> None:
+        self.ended.set()
+        self._set_session(None)
+        self._channel.close()
+
+
+def _conclude(notice: Notice) -> None:
+    problems = [Problem(*problem) for problem in notice.problems]
+    if notice.kind == "refused":
+        raise SpecError(problems)
+    if notice.kind == "dismissed":
+        raise JobError("; ".join(map(str, problems)))
