@@ -1,0 +1,1 @@
+"""Three workflows written outside fedctl, with only its public names."""

@@ -1,0 +1,124 @@
+import contextlib
+import gc
+import logging
+import os
+import random
+import signal
+import sys
+import threading
+
+import numpy as np
+import psutil
+import pytest
+import structlog
+import torch
+from embedding_kit import FOR_EVER, first
+
+import fedctl
+from support import digits_job, job, trainer, workflow
+
+
+def host_state():
+    return {
+        "generators": (torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()),
+        "torch": (torch.get_num_threads(), torch.is_grad_enabled(), torch.get_default_dtype()),
+        "process": (os.getcwd(), dict(os.environ), list(sys.path), sys.stdout, sys.excepthook, gc.isenabled()),
+        "signals": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD)],
+        "logging": (logging.root.level, list(logging.root.handlers), structlog.is_configured()),
+    }
+
+
+def test_the_host_is_untouched_during_and_after_a_job(capfd):
+    before = host_state()
+    with fedctl.Engine() as engine:
+        running = engine.submit(digits_job(1, workflow=FOR_EVER, trainer={"type": "supervised", "cohort": 1}))
+        first(running, "round_ended")
+        assert host_state() == before
+    assert host_state() == before
+    assert capfd.readouterr() == ("", "")
+
+
+def test_logs_reach_the_hosts_configuration_with_the_job_and_the_request_bound():
+    captured = structlog.testing.LogCapture()
+    structlog.configure(processors=[structlog.contextvars.merge_contextvars, captured])
+    try:
+        with fedctl.Engine() as engine, structlog.contextvars.bound_contextvars(request="r-1"):
+            (submitted := engine.submit(job(workflow=workflow(lambda self: self.info("hello"))))).result(60)
+    finally:
+        structlog.reset_defaults()
+    assert {(entry["job"], entry["request"]) for entry in captured.entries} == {(submitted.id, "r-1")}
+    assert "hello" in [entry.get("message") for entry in captured.entries]
+
+
+def test_host_plugins_replace_storage_choose_clients_and_wrap_sends():
+    stored, answered = {}, []
+
+    class Host:
+        @fedctl.hookimpl
+        def load_model(self):
+            return fedctl.FLModel(params={"w": torch.tensor([100.0])})
+
+        @fedctl.hookimpl
+        def save_model(self, model):
+            stored[fedctl.current_job().id] = model.params["w"].item()
+            return True
+
+        @fedctl.hookimpl
+        def sample_clients(self):
+            return ["site-2"]
+
+        @fedctl.hookimpl(wrapper=True)
+        def send_model_and_wait(self):
+            results = yield
+            answered.extend(result.client for result in results)
+            return results
+
+    class Tenant:
+        @fedctl.hookimpl
+        def sample_clients(self):
+            return ["site-1"]
+
+    with fedctl.Engine(plugins=[Host()]) as engine:
+        result = (submitted := engine.submit(job(plugins=[Tenant]))).result(60)
+    assert stored == {submitted.id: 105} == {submitted.id: result.model.params["w"].item()}
+    assert answered == ["site-2"] * 5
+    assert not (result.path / "model.safetensors").exists()
+    assert fedctl.current_job() is None
+
+
+def held():
+    fedctl.cleanup_memory()
+    process = psutil.Process()
+    return {
+        "processes": {child.pid for child in process.children(recursive=True)},
+        "threads": set(threading.enumerate()),
+        "descriptors": process.num_fds(),
+        "shared maps": sum("fedctl" in area.path and "memfd" in area.path for area in process.memory_maps(False)),
+    }, process.memory_info().rss
+
+
+def run_mixed_jobs(engine, count, with_workers):
+    """A third each complete, fail and are cancelled. The handles of the last two kinds are kept."""
+    model = {"type": "mlp", "sizes": [1000, 1000]}
+    failing = trainer(lambda model, client: 1 / (1 - model.current_round) and model)
+    kinds = [{"workflow": {"type": "fedavg", "num_rounds": 2}}, {"trainer": failing}, {"workflow": FOR_EVER}]
+    jobs = [engine.submit(job(2 * (i < with_workers), model=model, **kinds[i % 3])) for i in range(count)]
+    for i, each in enumerate(jobs):
+        if i % 3 == 2:
+            first(each, "round_ended")
+            each.cancel()
+        with contextlib.suppress(fedctl.JobError):
+            each.result(120)
+    assert [each.status for each in jobs] == (["completed", "failed", "cancelled"] * count)[:count]
+    return [each for each in jobs if each.status != "completed"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_fifty_jobs_leave_nothing_behind():
+    with fedctl.Engine(max_jobs=3) as engine:
+        run_mixed_jobs(engine, 3, with_workers=0)
+        resources, memory = held()
+        kept = run_mixed_jobs(engine, 50, with_workers=3)
+        assert held()[0] == resources
+        assert held()[1] - memory < 16e6  # four of their models
+        assert len(kept) == 33
