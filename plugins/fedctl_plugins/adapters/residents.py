@@ -1,0 +1,42 @@
+"""The live objects that a trainer keeps for each client between its turns."""
+
+import weakref
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from fedctl import Client, derive_seed
+
+T = TypeVar("T")
+_MARK = "_resident"  # in client.state, which outlives the process
+
+
+class Residents(Generic[T]):
+    """``release`` is called for each object that is dropped, at the latest when the trainer goes."""
+
+    def __init__(self, what: str, release: Callable[[T], None]) -> None:
+        self._what, self._release = what, release
+        self._live: dict[int, T] = {}
+        weakref.finalize(self, _release_all, self._live, release).atexit = False
+
+    def find(self, client: Client) -> T | None:
+        return self._live.get(client.index)
+
+    def of(self, client: Client, build: Callable[[], T]) -> T:
+        """The client's object. A new one starts under the same seed in whichever turn it is built."""
+        if client.index not in self._live:
+            if client.state.get(_MARK):
+                client.log(f"{self._what} starts afresh, since its process was lost: its variables are new", "warning")
+            client.reseed(derive_seed(client.job.seed, "resident", client.index))
+            self._live[client.index] = build()
+        client.state[_MARK] = True
+        return self._live[client.index]
+
+    def drop(self, client: Client) -> None:
+        client.state.pop(_MARK, None)
+        if client.index in self._live:
+            self._release(self._live.pop(client.index))
+
+
+def _release_all(live: dict[int, T], release: Callable[[T], None]) -> None:
+    while live:
+        release(live.popitem()[1])
