@@ -84,7 +84,8 @@ class EventLog:
                 listener.function(*[event for _ in listener.argnames])
             except Exception as error:
                 self._listeners = [other for other in self._listeners if other is not listener]
-                message = f"{listener.function.__qualname__} failed, and gets no more events: {error!r}"
+                name = getattr(listener.plugin, "__name__", type(listener.plugin).__name__)
+                message = f"{name}.on_event failed, and gets no more events: {type(error).__name__}: {error}"
                 self.emit("log", level="warning", message=message)
 
     def flush(self) -> None:

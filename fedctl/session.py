@@ -132,6 +132,8 @@ class Session:
         prepare = functools.partial(self.shelf.adopt, what="data")
         model = prepare(FLModel() if data is None or not indices else data)
         self.progress.stamp(model)
+        # A trainer may return the model that it was given, and must not report these as its own.
+        model.metrics = model.num_samples = model.client = model.error = None
         return self.exchange.send(name, model, indices, min_responses, timeout, callback, prepare)
 
     def send_and_wait(

@@ -43,7 +43,7 @@ class Arena:
     """Reuses blocks, because touching fresh pages costs several times more than copying a model."""
 
     def __init__(self, descriptor: int | None = None) -> None:
-        self.descriptor = _nameless_file() if descriptor is None else descriptor
+        self.descriptor = nameless_file() if descriptor is None else descriptor
         self._mappings: dict[int, mmap.mmap] = {}
         self._free: defaultdict[int, list[Address]] = defaultdict(list)
         self._segment, self._used, self._total = (0, 0), 0, 0
@@ -101,7 +101,7 @@ class Arena:
                 self._mappings.clear()  # each is unmapped with the last block in it
 
 
-def _nameless_file() -> int:
+def nameless_file() -> int:
     if hasattr(os, "memfd_create"):
         return os.memfd_create("fedctl")
     with tempfile.TemporaryFile() as file:

@@ -266,3 +266,11 @@ def test_fedavg_fails_below_its_quorum():
     )
     with pytest.raises(JobError, match="site-2"):
         fedctl.run(spec)
+
+
+def test_a_result_sent_on_does_not_lend_its_weight_and_metrics():
+    def run(self):
+        [result] = self.send_model_and_wait(data=FLModel(num_samples=50, metrics={"loss": 3}), targets=["site-1"])
+        assert (result.num_samples, result.metrics) == (1, None)
+
+    run_with(run, trainer=trainer(lambda model, client: model))
