@@ -38,6 +38,10 @@ class Capture:
     states: dict[int, bytes] = dataclasses.field(default_factory=dict)
     task_counts: dict[int, int] = dataclasses.field(default_factory=dict)
 
+    def bytes_in_flight(self) -> int:
+        sent = (task.model.params for task, _ in self.tasks)
+        return sum({params.version: params.nbytes for params in sent if params is not None}.values())
+
     def to_value(self) -> dict[str, Any]:
         """The slow half, for the writer's thread."""
         assert self.job is not None

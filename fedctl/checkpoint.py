@@ -27,6 +27,8 @@ _KEPT = 2
 # The most of a run's wall time that taking captures, and writing them, may cost.
 _CAPTURE_SHARE = 0.01
 _WRITE_SHARE = 0.03
+# The job allocates around the models that a write holds on to, and the executor's pools would keep that memory.
+_WORTH_RETURNING = 64 << 20
 
 
 class _ChecksumError(Exception):
@@ -91,17 +93,22 @@ class Checkpointer:
         self._writing: Future[tuple[int | None, float]] | None = None
         self._unwritten: Capture | None = None
         self._written_states: Mapping[int, bytes] | None = None
+        self._pins_much = False
         self._next_capture, self._next_write = 0.0, time.monotonic() + every_seconds
 
     def between_rounds(self, capture: Callable[[], Capture], force: bool = False) -> None:
         now = time.monotonic()
         if self._writing and (self._writing.done() or not self._every):
             self._finish_writing()
+            if self._every and self._pins_much:
+                self._executor.cleanup_memory()
         is_due = now >= self._next_write and self._writing is None if self._every else True
         if is_due or force or now >= self._next_capture:
+            start = time.thread_time()  # which other programs' load does not stretch
             self._unwritten = capture()
-            self._next_capture = now + (time.monotonic() - now) / _CAPTURE_SHARE
+            self._next_capture = now + (time.thread_time() - start) / _CAPTURE_SHARE
         if is_due and self._unwritten:
+            self._pins_much = self._unwritten.bytes_in_flight() > _WORTH_RETURNING
             self._writing, self._unwritten = self._writer.submit(self._write, self._unwritten), None
             self._next_write = now + self._every
 

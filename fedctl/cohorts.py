@@ -24,7 +24,8 @@ class CohortRule:
         full = self.size * self.lanes
         wave = min(waiting, full)
         if needed_now:
-            return wave
+            # An uneven wave leaves lanes idle, and the tasks due last can wait for later sends to join them.
+            return wave - wave % self.lanes if more_coming and wave > self.lanes else wave
         affordable = min(_AHEAD_TASKS, _AHEAD_BYTES // max(self.model_bytes, 1))
         if self.size == 1:
             return max(0, min(waiting, full + max(1, affordable) - ahead))

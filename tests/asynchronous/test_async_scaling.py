@@ -1,0 +1,80 @@
+import gc
+
+import pytest
+
+import fedctl
+from fedctl.cohorts import CohortRule
+from support import job
+
+WORKFLOWS = [
+    {"type": "fedasync", "concurrency": 20},
+    {"type": "fedbuff", "concurrency": 20, "min_received_num": 3},
+    {"type": "fedcrdt", "num_clients": 20},
+]
+each_workflow = pytest.mark.parametrize("workflow", WORKFLOWS, ids=lambda workflow: workflow["type"])
+
+
+class CountsModels:
+    def __init__(self, *rounds):
+        self.rounds, self.counts = rounds, []
+
+    @fedctl.hookimpl
+    def save_model(self, controller):
+        if controller.current_round in self.rounds:
+            objects = gc.get_objects()
+            self.counts.append(len({id(o.stores()[0]) for o in objects if type(o) is fedctl.Params}))
+
+
+@pytest.mark.parametrize("name", ["fedasync", "fedbuff", "fedcrdt"])
+def test_one_very_slow_client_makes_no_models_pile_up(name):
+    counter = CountsModels(20, 999)
+    clients = {"count": 4, "reply_delay": [1, 1.3, 1.7, 1e9]}
+    fedctl.run(job(workflow={"type": name, "num_rounds": 1000}, clients=clients), plugins=[counter])
+    early, late = counter.counts
+    assert late <= early + 8  # the in-memory capture may or may not share the four tasks' models and FedCRDT's means
+
+
+def test_the_buffer_holds_no_updates():
+    counts = []
+    for size in (2, 200):
+        workflow = {"type": "fedbuff", "num_rounds": 1, "concurrency": 2, "min_received_num": size}
+        fedctl.run(job(workflow=workflow), plugins=[counter := CountsModels(0)])
+        counts += counter.counts
+    assert counts[1] <= counts[0]
+
+
+class ReportsItsCohort:
+    cohort_size = 5
+
+    def train_cohort(self, models, clients):
+        return [fedctl.FLModel(params=model.params, meta={"cohort": len(models)}) for model in models]
+
+
+class TwoLanes(fedctl.LocalExecutor):
+    cohort_lanes = 2
+
+
+@each_workflow
+@pytest.mark.parametrize(("delay", "least"), [(1, 5), ("lognormal", 3.5)])
+def test_cohorts_are_filled_from_the_tasks_in_flight(workflow, delay, least):
+    sizes = []
+
+    class Collects:
+        @fedctl.hookimpl
+        def after_receive(self, result):
+            sizes.append(result.meta["cohort"])
+
+    spec = job(
+        workflow={**workflow, "num_rounds": 25 if workflow["type"] == "fedcrdt" else 200},
+        clients={"count": 100, "reply_delay": delay},
+        trainer=ReportsItsCohort,
+        executor={"type": TwoLanes, "workers": 0},
+    )
+    fedctl.run(spec, plugins=[Collects()])
+    assert sum(sizes) / len(sizes) >= least
+
+
+def test_an_uneven_wave_is_trimmed_only_while_more_tasks_can_come():
+    rule = CohortRule(size=5, lanes=2, model_bytes=1)
+    assert [rule.wave(waiting, 0, True, more_coming=True) for waiting in (1, 2, 3, 7, 11)] == [1, 2, 2, 6, 10]
+    assert rule.wave(7, 0, True, more_coming=False) == 7
