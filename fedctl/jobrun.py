@@ -33,6 +33,8 @@ from fedctl.session import Session
 from fedctl.spec import FORMAT_VERSION
 from fedctl.values import from_tensors, plain_part
 
+CRASHED = "the job failed:"  # begins the message of an error that nobody raised on purpose
+
 
 @dataclass
 class Result:
@@ -209,7 +211,9 @@ class JobRun:
         written = copy.deepcopy(plan.document["data"])
         apply_settings(plan.document, jsonable(setup.resolved))
         if plan.workflow.confidential and (derived := list(differences(written, plan.document["data"], "data"))):
-            message = "would be worked out from the clients' data, which a private job must not reveal; give it yourself"
+            message = (
+                "would be worked out from the clients' data, which a private job must not reveal; give it yourself"
+            )
             raise SpecError(Problem(problem.path, message) for problem in derived)
         for level, message in setup.notes:
             events.emit("log", level=level, message=message)
@@ -271,7 +275,10 @@ def _failure_of(step: Callable[[], object]) -> BaseException | None:
     except (JobError, SpecError) as error:
         return error
     except (Exception, SystemExit) as error:
-        failure = JobError(f"the job failed:\n{traceback.format_exc().rstrip()}")
+        frames = error.__traceback__
+        while frames and frames.tb_next and frames.tb_frame.f_globals is globals():  # start at the user's code
+            frames = frames.tb_next
+        failure = JobError(f"{CRASHED}\n{''.join(traceback.format_exception(None, error, frames)).rstrip()}")
         failure.__cause__ = error
         return failure
     except BaseException as error:  # the caller's own, such as KeyboardInterrupt: raised once the workers are gone

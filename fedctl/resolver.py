@@ -211,8 +211,8 @@ class Resolver:
         return Path(value) if is_path and isinstance(value, str) else value  # `str | Path` is a path too
 
     def _located(self, path: Path, option: Option, chosen: bool) -> Path:
-        """``chosen`` is False for a default, which is the component's own and so not the policy's concern."""
-        is_free = self.policy.trusted or not chosen
+        """``chosen`` is False for a default: the component's own, unless it lies in a folder that a tenant fills."""
+        is_free = self.policy.trusted or not (chosen or (self.policy.files and not path.expanduser().is_absolute()))
         located = (
             (self.code.base / path.expanduser()).resolve() if is_free else self.policy.confine(path, self.code.base)
         )

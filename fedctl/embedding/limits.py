@@ -40,20 +40,23 @@ class Limits:
 
     def impose(self, plan: Plan, policy: Policy, cores: int) -> None:
         """Fit a plan to the host, in ways that leave its bits alone. Raises SpecError if it asks for too much."""
-        problems, workers = [], plan.document["executor"].get("workers")
+        executor, max_workers, problems = plan.executor, self.max_workers, []
+        workers, is_option = getattr(executor, "workers", None), "workers" in plan.document["executor"]
+        if isinstance(executor, LocalExecutor) and not (is_option or policy.trusted):
+            max_workers = max_workers or cores  # its other options fix the number, so it cannot be lowered
         for path, asked, limit in (
             ("clients.count", plan.spec.clients.count, self.max_clients),
-            ("executor.workers", workers, self.max_workers),
+            ("executor.workers" if is_option else "executor", workers, max_workers),
         ):
             if limit is not None and isinstance(asked, int) and asked > limit:
-                problems.append(Problem(path, f"is {asked}, but this host's limit is {limit}"))
+                problems.append(Problem(path, f"asks for {asked}, but this host's limit is {limit}"))
         if problems:
             raise SpecError(problems)
-        if isinstance(plan.executor, LocalExecutor):
+        if isinstance(executor, LocalExecutor) and is_option:
             most = min(cores, self.max_workers or cores)
             # With no worker, a tenant's job would seed the host's generators and could exhaust its memory.
             least = 0 if policy.trusted or "trainer" in policy.objects else 1
-            plan.executor.workers = min(max(workers, least), most) if isinstance(workers, int) else most
+            executor.workers = min(max(workers, least), most) if isinstance(workers, int) else most
         if self.max_model_bytes is not None and plan.workload.model is not None:
             plan.workload.model = Component(build_within, model=plan.workload.model, limit=self.max_model_bytes)
 

@@ -12,9 +12,11 @@ from typing import Any
 
 from fedctl.errors import JobCancelledError, JobError
 from fedctl.plan import make_plan
-from fedctl.testing.trials import SMALL_JOB, STOP_SECONDS, Bench, CheckError, Trace, run_checks
+from fedctl.testing.trials import SMALL_JOB, Bench, CheckError, Trace, run_checks
 
 Deploy = Callable[[dict[str, Any]], AbstractContextManager[dict[str, Any]]]
+CANCEL_SECONDS = 10
+_START_SECONDS = 10
 _SETTLE_SECONDS = 3
 
 
@@ -58,8 +60,8 @@ def _probe(task: str, marker: Path) -> dict[str, Any]:
 class _Checks:
     def __init__(self, executor: Any, deploy: Deploy, plugins: Sequence[object]) -> None:
         self._executor, self._deploy, self._plugins = executor, deploy, plugins
-        self._real_sites = False
-        self._baseline: set[str] | None = None
+        self._real_sites, self._jobs = False, 0
+        self._baseline: set[str] = set()
 
     @contextlib.contextmanager
     def _deployed(self, spec: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -67,7 +69,9 @@ class _Checks:
             with contextlib.closing(make_plan(deployed, plugins=self._plugins)) as plan:
                 self._real_sites = plan.executor.wall_clock
             yield deployed
-        self._baseline = self._baseline or _resources()  # after one job, since libraries keep what they first set up
+        self._jobs += 1
+        if self._jobs == 1:  # only after one job, since libraries keep what they first set up
+            self._baseline = _resources()
 
     def _compare(self, check: str, bench: Bench, spec: dict[str, Any]) -> bool:
         expected: Trace = bench.run(check, spec)
@@ -97,22 +101,25 @@ class _Checks:
         with self._deployed(_probe("hang", marker)) as deployed:
             job = bench.engine.submit(deployed)
             next((event for event in job.events() if event.type == "task_sent"), None)
-            _wait_until(marker.exists, STOP_SECONDS)  # a trainer on another machine cannot say that it has begun
+            _wait_until(marker.exists, _START_SECONDS)  # a trainer on another machine cannot say that it has begun
             job.cancel()
             try:
-                job.result(STOP_SECONDS)
+                job.result(CANCEL_SECONDS)
             except JobCancelledError:
                 return True
             except TimeoutError:
                 advice = "wake() must end a wait(), and close() must not wait for trainers"
-                raise CheckError("cancel", f"the job was still going {STOP_SECONDS} seconds later; {advice}") from None
+                raise CheckError(
+                    "cancel", f"the job was still going {CANCEL_SECONDS} seconds later; {advice}"
+                ) from None
             except JobError as error:
                 raise CheckError("cancel", str(error)) from None
         raise CheckError("cancel", "the job completed, though its trainers never answered")
 
     def leftovers(self, bench: Bench) -> bool:
-        if (baseline := self._baseline) is None:
-            return False
+        while self._jobs < 2:
+            self.tasks(bench)
+        baseline = self._baseline
         if not _wait_until(lambda: _resources() <= baseline, _SETTLE_SECONDS):
             raise CheckError("leftovers", f"these outlived their jobs: {', '.join(sorted(_resources() - baseline))}")
         return True

@@ -79,6 +79,7 @@ def run_scripted(
     *,
     initial: Mapping[str, Any] | None = None,
     delays: Sequence[float] | None = None,
+    config: Mapping[str, Any] | None = None,
     on_error: Literal["fail", "skip"] = "fail",
     seed: int = 0,
 ) -> ScriptedRun:
@@ -90,6 +91,7 @@ def run_scripted(
             one for each task, of which the last repeats.
         initial: The model, as numbers or lists by key; by default ``{"w": [0.0]}``.
         delays: Each client's seconds to reply, on the job clock.
+        config: The job's ``clients.config``.
         on_error: Whether a client's error fails the job.
         seed: The job's seed.
     """
@@ -97,7 +99,12 @@ def run_scripted(
     job = {
         "seed": seed,
         "workflow": workflow,
-        "clients": {"count": len(clients), "reply_delay": list(delays) if delays else 0, "on_error": on_error},
+        "clients": {
+            "count": len(clients),
+            "reply_delay": list(delays) if delays else 0,
+            "config": config or {},
+            "on_error": on_error,
+        },
         "model": lambda: _module({"w": [0.0]} if initial is None else initial),
         "trainer": lambda: stage,
         "executor": {"type": "local", "workers": 0},

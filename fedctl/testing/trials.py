@@ -15,7 +15,7 @@ from fedctl.embedding.engine import Engine
 from fedctl.embedding.job import Job
 from fedctl.errors import JobError
 
-STOP_SECONDS = 10
+_STOP_SECONDS = 10
 SMALL_JOB = {
     "clients": {"count": 6, "reply_delay": [1.0, 1.3, 1.7, 2.3, 3.1, 4.3]},
     "model": {"type": "mlp", "sizes": [64, 16, 10]},
@@ -109,4 +109,4 @@ def _scratch_engine(plugins: Sequence[object]) -> Iterator[Engine]:
             yield engine
         finally:
             with contextlib.suppress(TimeoutError):  # a check has already reported the hang
-                engine.close(timeout=STOP_SECONDS)
+                engine.close(timeout=_STOP_SECONDS)

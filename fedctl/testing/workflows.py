@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from fedctl.document import apply_settings, copied
-from fedctl.embedding.job import current_job
+from fedctl.embedding.job import Job, current_job
 from fedctl.errors import JobError
 from fedctl.events import Event
 from fedctl.hookspecs import hookimpl
+from fedctl.jobrun import CRASHED
 from fedctl.plan import make_plan
 from fedctl.testing.trials import SMALL_JOB, Bench, CheckError, Trace, run_checks
 
@@ -66,16 +67,19 @@ class _Checks:
 
     def dropouts(self, bench: Bench) -> bool:
         self._reference(bench)
-        met_losses = False
+        survived = False
         for seed, dropout in enumerate((0.2, 0.4, 0.6)):
             job = bench.engine.submit(self._changed({"seed": seed, "clients.dropout": dropout}))
             try:
                 bench.finish("dropouts", job)
             except CheckError as error:
-                if not error.args[1].startswith("no task gave a usable result"):  # the engine's verdict on bad luck
+                # Giving up on purpose is right once too little comes back, but not at the first loss.
+                gave_up = job.status == "failed" and not error.args[1].startswith(CRASHED)
+                if not (gave_up and (survived or not _tasks(job)["results"])):
                     raise
-            met_losses |= json.loads((job.path / "summary.json").read_bytes())["tasks"]["lost"] > 0
-        return met_losses
+            else:
+                survived |= _tasks(job)["lost"] > 0
+        return survived
 
     def resume(self, bench: Bench) -> bool:
         reference = self._reference(bench)
@@ -100,15 +104,24 @@ class _Checks:
             return False
         has_rounds = "num_rounds" in self._options
         total = _LEAK_ROUNDS if has_rounds else len(self._reference(bench).history)
-        gauge, before = _Gauge(total // 3, total), _tensor_bytes()
-        bench.run("leaks", self._changed({"workflow.num_rounds": total} if has_rounds else {}), gauge)
+        gauge = _Gauge(total // 3, total)
+        gc.freeze()  # hides all older objects from the counts
+        try:
+            bench.run("leaks", self._changed({"workflow.num_rounds": total} if has_rounds else {}), gauge)
+            left = _tensor_bytes() / size
+        finally:
+            gc.unfreeze()
         # The models in flight come and go, so only steady growth counts.
         rounds = total - total // 3
         if len(gauge.readings) == 2 and (grown := (gauge.readings[1] - gauge.readings[0]) / size) > max(rounds / 2, 12):
             raise CheckError("leaks", f"the tensors held grew by {grown:.0f} models in {rounds} rounds")
-        if (left := (_tensor_bytes() - before) / size) >= 1:
+        if left >= 1:
             raise CheckError("leaks", f"{left:.0f} models' worth of tensors outlived the job")
         return True
+
+
+def _tasks(job: Job) -> Any:
+    return json.loads((job.path / "summary.json").read_bytes())["tasks"]
 
 
 class _CancelAfter:

@@ -31,6 +31,7 @@ class Reader(AddOne):
         pair: Pair | None = None,
         function: ImportString | None = None,
         own: Path = Path("/opt/the-plugins-own"),
+        beside: Path = Path("cache"),
     ):
         pass
 
@@ -152,6 +153,11 @@ def test_paths_are_confined_however_they_are_annotated(engine, base, options):
     assert "outside the job's folder" in message
 
 
+def test_a_relative_default_cannot_be_linked_out_of_the_base(engine, base):
+    (base / "cache").symlink_to(base.parent)
+    assert refusal(engine.submit, job(trainer="reader"), base=base).keys() == {"trainer.beside"}
+
+
 @pytest.mark.parametrize("path", ["a\0b", "x" * 5000, "loop"], ids=["null", "long", "loop"])
 def test_an_impossible_path_is_a_spec_error(engine, base, path):
     (base / "loop").symlink_to("loop")
@@ -216,14 +222,15 @@ def test_a_tenant_can_neither_run_in_the_host_nor_start_a_crowd_of_workers(engin
         assert 1 <= len(psutil.Process().children(recursive=True)) <= os.cpu_count() + 1
         running.cancel()
         list(running.events())
+    assert "limit" in refusal(engine.submit, job(executor={"type": "gpu", "devices": ["cpu"] * 10_000}))["executor"]
 
 
 def test_limits_on_clients_and_workers_are_reported_together():
     with fedctl.Engine(limits=fedctl.Limits(max_clients=2, max_workers=1)) as engine:
         problems = refusal(engine.submit, job(2, clients={"names": ["a", "b", "c"]}))
         assert problems == {
-            "clients.count": "is 3, but this host's limit is 2",
-            "executor.workers": "is 2, but this host's limit is 1",
+            "clients.count": "asks for 3, but this host's limit is 2",
+            "executor.workers": "asks for 2, but this host's limit is 1",
         }
         finished = engine.submit(job())
         finished.result(60)

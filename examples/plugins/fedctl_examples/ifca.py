@@ -30,7 +30,7 @@ class Ifca(ModelController):
             for name, model in models.items():
                 for result in self.send_model_and_wait("evaluate", model, clients):
                     if result.num_samples:
-                        fit = result.metrics["loss"], name
+                        fit = result.metrics["test_loss"], name
                         best[result.client] = min(best.get(result.client, fit), fit)
             metrics = {}
             for name, model in models.items():
