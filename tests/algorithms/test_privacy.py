@@ -53,6 +53,12 @@ def test_a_replayed_round_is_paid_for_twice():
     assert [line["metrics"]["epsilon"] for line in history] == [accountant((0.5, 1, n)) for n in (1, 2, 4, 5)]
 
 
+def test_lost_rounds_count_when_a_resume_adds_none():
+    crash(job(workflow=private()), "run", round_=2)
+    history = fedctl.resume("run", set={"workflow.num_rounds": 2}).history
+    assert [line["metrics"]["epsilon"] for line in history] == [accountant((1, 1, n)) for n in (1, 3)]
+
+
 def test_rounds_before_the_first_checkpoint_count_at_their_own_noise(tmp_path):
     crash(job(workflow=private()), "run", round_=0)
     with (tmp_path / "run/privacy.jsonl").open("a") as ledger:
@@ -173,6 +179,16 @@ def test_what_would_void_the_guarantee_is_refused(path, value):
     with pytest.raises(fedctl.SpecError) as refusal:
         fedctl.run(digits_job(workflow=private()), set={path: value})
     assert [problem.path for problem in refusal.value.errors] == [path]
+
+
+class FirstClient:
+    @fedctl.hookimpl
+    def sample_clients(self):
+        return ["site-1"]
+
+
+def test_a_sampling_hook_is_refused():
+    assert "Poisson" in problems(job(workflow=private(), plugins=[FirstClient]))["plugins"]
 
 
 class RealSites(fedctl.LocalExecutor):

@@ -61,6 +61,8 @@ class FedAvg(ModelController):
                 model.params = combined.params
             model.metrics = combined.metrics if private else None
             self.save_model(model)
+        if private:
+            private.settle(model)
 
     def _new_aggregator(self) -> Any:
         return WeightedMean(self.aggregation_weights) if self.aggregation_weights else self.aggregator.build()

@@ -54,6 +54,8 @@ class Gaussian:
             yield "workflow.aggregator", "the noise is sized for a sum of clipped changes"
         if clients["sampler"]["type"] != "uniform":
             yield "clients.sampler", "the accountant needs each client to be drawn independently"
+        if any(hasattr(plugin, "sample_clients") for plugin in plan.plugins):
+            yield "plugins", "a sample_clients hook cannot take part in Poisson sampling"
         if not self.is_private:
             if plan.executor.wall_clock:
                 yield "workflow.privacy.seed", "whoever knows a seed can remove the noise, so it is for simulations"
@@ -63,9 +65,7 @@ class Gaussian:
                 yield f"clients.{name}", "it would betray who was sampled; to simulate it, set workflow.privacy.seed"
         if (plan.document["data"] or {}).get("holdout"):
             yield "data.holdout", "scores on the clients' own data carry no noise"
-        best = plan.spec.evaluate.best
-        goals = {"stop.metric": plan.spec.stop, "evaluate.best": best}
-        for path, goal in goals.items():
+        for path, goal in {"stop.metric": plan.spec.stop, "evaluate.best": plan.spec.evaluate.best}.items():
             if getattr(goal, "metric", goal) == "train_loss":
                 yield path, "the clients' training loss carries no noise, and is not recorded"
 

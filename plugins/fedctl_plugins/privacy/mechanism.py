@@ -59,6 +59,15 @@ class Mechanism:
             noise = torch.special.ndtri(uniform(entropy, len(piece)).to(piece.device))
             # Dividing by the number that replied would reveal it.
             piece.copy_(noise.mul_(deviation).add_(piece).div_(self._expected_clients))
+        return self._spent()
+
+    def settle(self, model: FLModel) -> None:
+        """After the last round. A resume that asks for no more rounds has left the lost ones out of the history."""
+        if model.metrics and model.metrics != (spent := self._spent()):
+            model.metrics = spent
+            self._workflow.save_model(model)
+
+    def _spent(self) -> dict[str, Any]:
         name = "epsilon" if self._seed is None else "nominal_epsilon"
         return {name: self._ledger.epsilon(self._delta), "private": self._seed is None}
 
