@@ -61,6 +61,8 @@ def _read(path: Path, dimensions: int) -> torch.Tensor:
             shape = struct.unpack(f">{dimensions}I", header[4:])
             if (size := math.prod(shape)) > _MAX_BYTES:
                 raise refusal(f"{path} claims {size} bytes, and the limit is {_MAX_BYTES >> 30} GB")
+            if not size:
+                raise refusal(f"{path} is empty: its shape is {shape}")
             content = bytearray()
             while len(content) <= size and (chunk := file.read(_CHUNK)):  # so that a false header costs no memory
                 content += chunk

@@ -14,7 +14,8 @@ from torch.utils.data import TensorDataset
 
 from fedctl import SpecError
 from fedctl_plugins.data.classes import BadCellError, Class, TextColumn, infer_classes
-from fedctl_plugins.data.sheet import Dialect, open_sheet
+from fedctl_plugins.data.csv_sheet import Dialect
+from fedctl_plugins.data.opening import open_sheet
 from fedctl_plugins.data.sources import ByClient, Files, by_client, for_engine, refusal, rows_by_value
 
 Classes = Annotated[list[Class], Field(min_length=1)]
@@ -32,7 +33,6 @@ def table(
     categories: dict[str, Classes] | None = None,
     fill: dict[str, float] | None = None,
     test_path: Files | None = None,
-    test_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.0,
     delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None,
     decimal: Literal[".", ","] = ".",
     encoding: str = "utf-8",
@@ -45,11 +45,10 @@ def table(
         features: The input columns, in order. By default all the others.
         split_by: A column that names each row's client.
         classes: The labels in the order of the model's outputs, or `"none"` for regression. By default, those found.
-        scaling: Each numeric feature's `[mean, deviation]`, or `"none"`. By default, those of all the training rows.
+        scaling: Each numeric feature's `[mean, deviation]`, or `"none"`. By default, those of all the rows in `path`.
         categories: The values of each feature that is not a number. It becomes one input for each value.
         fill: By feature, the number that an empty cell stands for. Elsewhere an empty cell is an error.
         test_path: Test rows: one central file, or a file for each client by name.
-        test_fraction: The share of each client's rows to hold out for testing, in place of `test_path`.
         delimiter: By default the comma, semicolon, tab or bar that the header uses.
         decimal: The decimal mark in text.
         encoding: Of a CSV file, by Python's name for it.
@@ -87,14 +86,11 @@ class _Options:
     categories: dict[str, list[Class]] | None
     fill: dict[str, float] | None
     test_path: Files | None
-    test_fraction: float
     delimiter: str | None
     decimal: str
     encoding: str
 
     def __post_init__(self) -> None:
-        if self.test_path and self.test_fraction:
-            raise refusal("give either test_path or test_fraction", "test_fraction")
         if self.split_by is not None and not isinstance(self.path, Path):
             raise refusal("these files are already one for each client", "split_by")
         lists = {"features": self.features, "classes": self.classes}
@@ -163,10 +159,6 @@ class _Source:
         self.test = self._read(options.test_path, self.files[0].features, None)
         if options.split_by is not None:
             self.train = dict(_split(self.files[0], options.split_by))
-        for client, (file, rows) in self.train.items() if options.test_fraction else ():
-            # The same rows whatever the job's seed, so that runs can be compared.
-            held = np.random.default_rng(0).permutation(len(rows)) < int(len(rows) * options.test_fraction)
-            self.train[client], self.test[client] = _Part(file, rows[~held]), _Part(file, rows[held])
 
     def _read(self, paths: Files | None, features: list[str] | None, split_by: str | None) -> ByClient[_Part]:
         files = {client: _File(path, self.options, features, split_by) for client, path in by_client(paths).items()}

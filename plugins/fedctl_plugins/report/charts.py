@@ -16,7 +16,7 @@ MAX_POINTS, MAX_CLIENTS, MAX_TASKS, MAX_BARS = 2000, 50, 4000, 100
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333", "#999999")
 _DASHES = ("solid", "dash", "dot", "dashdot")
-_OUTCOME_COLOURS = ("#5b9bd0", "#e69f00", "#c0272d", "#cc79a7", "#b5b5b5")
+_OUTCOME_COLOURS = ("#7db3de", "#e69f00", "#c0272d", "#cc79a7", "#b5b5b5")
 _AXES = {"round": "round", "time": "job clock (s)", "elapsed": "wall time (s)", "bytes": "bytes sent and received"}
 
 
@@ -123,18 +123,25 @@ def timeline(run: Run) -> tuple[Figure, str]:
                     "width": 0.7,
                     "customdata": run.sent["round"][rows].tolist(),
                     "hovertemplate": "round %{customdata}: %{base:.4~g} s to %{x:.4~g} s",
-                    "marker": {"color": colour, "opacity": 0.7, "line": {"color": colour, "width": 1}},
+                    "marker": {"color": colour, "line": {"color": "rgba(20,40,70,0.6)", "width": 0.7}},
                 }
             )
     height, axis = _rows_height(len(names)), _client_axis(names)
     figure = _figure(traces, _AXES[run.clock], None, height, yaxis=axis, barmode="overlay", showlegend=True)
     if len(shown) == len(run.sent):
         return figure, "Client tasks"
-    return figure, f"Client tasks: the first {len(shown):,} of {len(names)} clients, out of {len(run.sent):,} in all"
+    return figure, f"Client tasks: the first {len(shown):,} on {len(names)} clients, out of {len(run.sent):,} in all"
 
 
-def _histogram(values: NDArray[np.int64], largest: int) -> dict[str, Any]:
-    width = 1 + largest // MAX_BARS
+def _bar_width(values: NDArray[np.int64]) -> int:
+    return 1 + int(values.max(initial=0)) // MAX_BARS
+
+
+def _per_bar(what: str, width: int) -> str:
+    return what if width == 1 else f"{what} per {width} rounds"
+
+
+def _histogram(values: NDArray[np.int64], width: int) -> dict[str, Any]:
     counts = np.bincount(values.clip(0) // width)
     return {"type": "bar", "x": (np.arange(len(counts)) * width).tolist(), "y": counts.tolist()}
 
@@ -142,20 +149,21 @@ def _histogram(values: NDArray[np.int64], largest: int) -> dict[str, Any]:
 def outcomes(run: Run) -> Figure:
     """How all the tasks ended, by the round in which they were sent."""
     rounds = run.sent["round"]
+    width, axis = _bar_width(rounds), _whole_ticks(rounds.max())
     traces = [
-        {**_histogram(rounds[chosen], int(rounds.max())), "name": name, "marker": {"color": colour}}
+        {**_histogram(rounds[chosen], width), "name": name, "marker": {"color": colour}}
         for outcome, (name, colour) in enumerate(zip(OUTCOMES, _OUTCOME_COLOURS, strict=True))
         if (chosen := run.ended["outcome"] == outcome).any()
     ]
-    return _figure(traces, "round", "tasks", xaxis=_whole_ticks(rounds.max()), barmode="stack", showlegend=True)
+    return _figure(traces, "round", _per_bar("tasks", width), xaxis=axis, barmode="stack", showlegend=True)
 
 
 def staleness(run: Run) -> Figure:
     values = run.ended["staleness"][run.ended["outcome"] == COMPLETED]
-    largest = int(values.max(initial=0))
-    trace = {**_histogram(values, largest), "name": "results", "marker": {"color": _OUTCOME_COLOURS[COMPLETED]}}
-    axis = {"dtick": 1, "range": [-0.6, 7.6]} if largest < 8 else {}
-    return _figure([trace], "rounds between a task and its result", "results", xaxis=axis)
+    width = _bar_width(values)
+    trace = {**_histogram(values, width), "name": "results", "marker": {"color": _OUTCOME_COLOURS[COMPLETED]}}
+    axis = {"dtick": 1, "range": [-0.6, 7.6]} if values.max(initial=0) < 8 else {}
+    return _figure([trace], "rounds between a task and its result", _per_bar("results", width), xaxis=axis)
 
 
 def label_skew(run: Run) -> Figure:

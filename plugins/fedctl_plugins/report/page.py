@@ -84,7 +84,7 @@ def _differences(runs: Sequence[Run]) -> Iterator[_Html]:
         for run in runs
     ]
     names = sorted({name for spec in specs for name in spec})
-    differing = [name for name in names if len({spec.get(name) for spec in specs}) > 1]
+    differing = [name for name in names if len({spec.get(name, "null") for spec in specs}) > 1]
     rows = [[name, *(spec.get(name, "")[:200] for spec in specs)] for name in differing]
     yield _tag("h2", "Options that differ")
     yield _table(["option", *map(_name, runs, range(len(runs)))], rows) if rows else _tag("p", "None.")
@@ -124,8 +124,6 @@ def _body(runs: Sequence[Run]) -> Iterator[_Html]:
     found = dict.fromkeys(name for run in runs for metrics in run.metrics for name in metrics)
     metrics = list(dict.fromkeys([*(name for name in _FIRST_METRICS if name in found), *found]))
     yield _overview(runs, metrics[:4])
-    if len(runs) > 1:
-        yield from _differences(runs)
     yield _tag("h2", "Metrics")
     if not metrics:
         yield _tag("p", "No round has reported a metric.")
@@ -135,6 +133,8 @@ def _body(runs: Sequence[Run]) -> Iterator[_Html]:
         yield _tag("h3", "Other metrics, as last reported")
         rows = [[metric, *(_last(run, metric) for run in runs)] for metric in rest]
         yield _table(["metric", *map(_name, runs, range(len(runs)))], rows)
+    if len(runs) > 1:
+        yield from _differences(runs)
     for number, run in enumerate(runs):
         yield from _details(run, number)
 
