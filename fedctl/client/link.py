@@ -1,6 +1,7 @@
 """Runs a script that loops on ``fedctl.client``, one turn at a time."""
 
 import contextlib
+import ctypes
 import queue
 import threading
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from fedctl.model import FLModel
 from fedctl.participant import Client
 from fedctl.updates import checked_result
 
+_UNWIND_SECONDS = 3.0
 _here = threading.local()
 
 
@@ -77,13 +79,27 @@ class ScriptLink:
             self._thread.start()
         else:
             self._to_script.put(True)
-        failure = self._to_caller.get()
+        try:
+            failure = self._to_caller.get()
+        except BaseException:
+            self._interrupt()
+            raise
         del self.client  # through it, a waiting thread would keep the task's model and the whole job alive
         if failure is not None:
             raise failure
 
+    def _interrupt(self) -> None:
+        """Signals reach only the main thread, so pass on Ctrl-C, or a site's news that the job has ended."""
+        self.ended = True
+        self.dismiss()
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(
+            ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(_Dismissed)
+        )
+        self._thread.join(_UNWIND_SECONDS)
+
     def _live(self, program: Callable[[], None]) -> None:
-        _here.link, failure = self, None
+        _here.link = self
+        failure: BaseException | None = None
         try:
             with contextlib.ExitStack() as stack:  # a new thread has neither of these settings
                 if self._threads == 1:

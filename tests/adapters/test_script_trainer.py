@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import sys
 import threading
 from pathlib import Path
@@ -228,3 +229,27 @@ def test_an_untrusted_spec_cannot_name_code(trainer):
     script(COUNTING)
     with pytest.raises(fedctl.SpecError, match="trainer.type.*code"):  # noqa: RUF043
         fedctl.make_plan(job(trainer=trainer), policy=fedctl.Policy(trusted=False))
+
+
+def test_the_documented_script_learns():
+    page = (Path(__file__).parents[2] / "docs" / "existing-code.md").read_text()
+    for language, file in (("python", "train.py"), ("json", "job.json")):
+        Path(file).write_text(re.search(rf"```{language}\n(.*?)```", page, re.DOTALL)[1])
+    assert fedctl.run("job.json", set={"executor.workers": 0}).metrics["test_accuracy"] > 0.85
+
+
+def test_ctrl_c_reaches_a_script_that_runs_in_the_caller():
+    text = """
+import pathlib, signal, threading, time
+flare.receive()
+try:
+    time.sleep(0.1)
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    while True:
+        time.sleep(0.01)
+finally:
+    pathlib.Path("unwound").touch()
+"""
+    with pytest.raises(KeyboardInterrupt):
+        fedctl.run(job(trainer=script(text)))
+    wait_until(Path("unwound").exists)

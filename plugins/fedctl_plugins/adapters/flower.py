@@ -137,4 +137,5 @@ def _named(arrays: Sequence[Any], params: Mapping[str, Tensor]) -> dict[str, Ten
     if len(arrays) != len(params):
         raise ValueError(f"the client gave {len(arrays)} arrays, but the model's state_dict has {len(params)} tensors")
     # No copy where torch can share the array: the engine makes its own.
-    return {name: torch.from_numpy(np.require(a, requirements="CW")) for name, a in zip(params, arrays, strict=True)}
+    tensors = (torch.from_numpy(np.require(array, requirements=["C", "W"])) for array in arrays)
+    return dict(zip(params, tensors, strict=True))

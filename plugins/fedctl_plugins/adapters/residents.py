@@ -16,7 +16,7 @@ class Residents(Generic[T]):
     def __init__(self, what: str, release: Callable[[T], None]) -> None:
         self._what, self._release = what, release
         self._live: dict[int, T] = {}
-        weakref.finalize(self, _release_all, self._live, release).atexit = False
+        weakref.finalize(self, _release_all, self._live, release).atexit = False  # type: ignore[misc]
 
     def find(self, client: Client) -> T | None:
         return self._live.get(client.index)

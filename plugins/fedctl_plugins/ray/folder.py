@@ -59,6 +59,8 @@ class JobFolder:
                 return {key: moved(item) for key, item in value.items()}
             elif type(value) in (list, tuple):
                 return type(value)(map(moved, value))
+            elif isinstance(value, tuple):  # a data source, whose components change in place
+                moved(list(value))
             return value
 
         vars(workload).update(moved(vars(workload)), code=code)
