@@ -9,13 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import structlog
-
+from fedctl.hoststate import borrowed_generators
 from fedctl.registry import hooks_of
+
+with borrowed_generators():  # it imports rich, which draws from `random`
+    import structlog
 
 _FLUSH_SECONDS = 0.25
 # These tell who took part, or what their data is like.
-_REVEALING = frozenset({"task_sent", "result_received", "task_lost", "task_abandoned", "data_partitioned"})
+_REVEALING = frozenset(
+    {"task_sent", "result_received", "task_lost", "task_abandoned", "upload_refused", "data_partitioned"}
+)
 
 
 @dataclass(frozen=True, slots=True)

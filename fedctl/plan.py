@@ -72,6 +72,8 @@ def make_plan(
     apply_settings(written, settings or {})
     if base is None and policy.trusted and isinstance(written.get("base"), str):
         folder /= written["base"]
+    if not os.path.isdir(folder):
+        raise SpecError([Problem("base", f"{folder} is not a folder; name the job's own with --set base=DIR")])
     code = JobCode(folder.resolve(), trusted=policy.trusted)
     try:
         return _Planner(written, code, policy, problems).plan(plugins)

@@ -28,6 +28,7 @@ from fedctl.runtime import Runtime, describe_error
 from fedctl.shipping import unship
 
 _GRACE_SECONDS = 1.0
+_LARGE_MODEL = 64 << 20
 
 
 def main(connection_descriptor: int, lifeline: int) -> NoReturn:
@@ -61,6 +62,8 @@ def _live(connection: Connection, lifeline: int, children: list[int]) -> None:
         except Exception as error:
             raise JobError(f"the job's code could not be loaded in a worker:\n{describe_error(error)}") from None
         setup = runtime.set_up()
+        if setup.params.nbytes > _LARGE_MODEL:
+            cleanup_memory()  # of the module that was built for the initial model
     except (SpecError, JobError) as error:
         channel.send((os.getpid(), error, False))
         return
