@@ -3,6 +3,7 @@
 import datetime
 import json
 import os
+import secrets
 import urllib.parse
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +18,6 @@ from fedctl import Problem, SpecError, suggestion
 from fedctl_plugins.network.kits import ADMITTED, AUTHORITY, CERTIFICATE, KEY, SERVER_NAME, Admissions, serial_of
 
 AUTHORITY_KEY, SERVER = "authority.key", "server"
-MAX_SITES = 10_000
 _MAX_NAME_BYTES = 64  # of a certificate's common name
 _LIFETIME_DAYS = 3650  # of the authority and the server
 _CLOCK_SKEW = datetime.timedelta(days=1)
@@ -35,7 +35,7 @@ class Authority:
         _check_names(names)
         if folder.exists() and any(folder.iterdir()):
             raise SpecError(f"{folder} is not empty, and kits are never overwritten; --site issues one more")
-        key, name = ec.generate_private_key(ec.SECP256R1()), _subject("fedctl job authority")
+        key, name = ec.generate_private_key(ec.SECP256R1()), _subject(f"fedctl job {secrets.token_hex(8)}")
         draft = _draft(name, key, _LIFETIME_DAYS, is_authority=True).issuer_name(name)
         self = cls(folder, key, draft.sign(key, hashes.SHA256()))
         folder.mkdir(parents=True, exist_ok=True)
@@ -90,8 +90,6 @@ class Authority:
 
 
 def _check_names(names: Sequence[str]) -> None:
-    if len(names) > MAX_SITES:
-        raise SpecError([Problem("clients", f"has {len(names)} clients, and the limit for real sites is {MAX_SITES}")])
     reserved = (SERVER, SERVER_NAME, AUTHORITY_KEY, ".", "..")
     rule = f"a site's name has at most {_MAX_NAME_BYTES} bytes, and is none of {', '.join(map(repr, reserved))}"
     if unfit := [name for name in names if name.lower() in reserved or len(name.encode()) > _MAX_NAME_BYTES]:

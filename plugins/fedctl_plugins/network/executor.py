@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import math
+import queue
 import secrets
 import time
 from collections.abc import Collection, Iterator, Mapping
@@ -12,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import numpy as np
-from pydantic import AfterValidator, Field, PositiveFloat
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat
 
 from fedctl import (
     ClientCount,
@@ -38,6 +40,7 @@ from fedctl_plugins.network.protocol import Notice, TaskHeader, explain
 if TYPE_CHECKING:
     from fedctl_plugins.network.server import Server
 
+_MAX_SITES = 10_000
 _SWEEP_SECONDS = 0.25
 _MB = 1 << 20
 
@@ -62,6 +65,7 @@ class NetworkExecutor(Executor):
         upload_buffer_mb: Memory for uploads that the workflow has yet to take. One is let in whatever its size.
         max_extras_mb: The most that a reply may hold beside the model; by default, 64 MB and four times the model.
         simulate: Apply `clients.reply_delay`, `dropout` and `offline`, in real time.
+        workers: The server's own processes, which build models and score them. 0 does that in the caller.
     """
 
     opens_connections = True
@@ -78,12 +82,14 @@ class NetworkExecutor(Executor):
         upload_buffer_mb: PositiveFloat = 512.0,
         max_extras_mb: PositiveFloat | Literal["auto"] = "auto",
         simulate: bool = False,
+        workers: NonNegativeInt = 1,
     ) -> None:
         self.address, self.liveness_timeout, self.simulates_clients = address, liveness_timeout, simulate
         self._kit, self._min_sites = kit, min_sites
         self._join_timeout, self._reconnect_timeout = join_timeout, reconnect_timeout
         self._upload_buffer_mb, self._max_extras_mb = upload_buffer_mb, max_extras_mb
-        self._local = LocalExecutor(workers=1)
+        self._local = LocalExecutor(workers)
+        self._woken: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe in a signal handler, as an Event is not
         self._server: Server | None = None
         self._resumable, self._confidential = True, False
         self._oldest_states: Mapping[int, bytes] = {}
@@ -96,6 +102,8 @@ class NetworkExecutor(Executor):
     def check_job(self, plan: Plan) -> Iterator[Problem]:
         self._resumable, self._confidential = plan.workflow.resumable, plan.workflow.confidential
         workload = plan.workload
+        if len(workload.names) > _MAX_SITES:
+            yield Problem("clients", f"has {len(workload.names)} clients, and the limit for real sites is {_MAX_SITES}")
         sources = [*workload.own_data.values()]
         if workload.data and len(sources) < len(workload.names):
             sources.append(workload.data)
@@ -227,8 +235,14 @@ class NetworkExecutor(Executor):
         return self._collect(_SWEEP_SECONDS if timeout is None else min(timeout, _SWEEP_SECONDS))
 
     def _collect(self, timeout: float) -> list[Outcome]:
-        outcomes = self._local.wait(0 if self._hub.news else timeout)
-        self._own_tasks.difference_update(outcome.task for outcome in outcomes)
+        outcomes, timeout = [], 0 if self._hub.news else timeout
+        if self._own_tasks:
+            outcomes, timeout = self._local.wait(timeout), 0
+            self._own_tasks.difference_update(outcome.task for outcome in outcomes)
+        with contextlib.suppress(queue.Empty):
+            self._woken.get(timeout=timeout)
+            while True:
+                self._woken.get_nowait()
         self._sweep()
         while self._hub.news:
             match news := self._hub.news.popleft():
@@ -266,7 +280,9 @@ class NetworkExecutor(Executor):
             return Outcome(task.id, error=f"lost: the reply of {site.name} was refused: {explain(error)}", fault="lost")
 
     def wake(self) -> None:
-        self._local.wake()
+        self._woken.put(None)
+        if self._own_tasks or self._server is None:
+            self._local.wake()
 
     def discard(self, task: int) -> None:
         self._hub.withdraw(task)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from fedctl import Outcome, Task
+from fedctl import SCORE, Outcome, Task
 from fedctl_plugins.network.parcels import ModelParcel, Upload
 from fedctl_plugins.network.protocol import Hello, Notice
 
@@ -47,11 +47,14 @@ class Session:
 
 @dataclass(eq=False)
 class Site:
+    """``scores_by`` ends the wait for a site that is busy training, and so cannot score a model."""
+
     name: str
     index: int
     changed: threading.Condition
     session: Session | None = None
     expected_until: float = math.inf
+    scores_by: float = math.inf
     assignments: dict[str, Assignment] = field(default_factory=dict)
 
 
@@ -136,7 +139,15 @@ class Hub:
             self.open[task.id] = site.assignments[assignment.ticket] = assignment
             if site.index in self.absent:
                 self.lose(assignment, f"{site.name} is not connected")
+            elif task.name == SCORE:
+                site.scores_by = min(site.scores_by, time.monotonic() + self._patience)
+                self._excuse_from_scoring(site)
             site.changed.notify_all()
+
+    def _excuse_from_scoring(self, site: Site) -> None:
+        if time.monotonic() >= site.scores_by:
+            for scoring in [each for each in site.assignments.values() if each.task.name == SCORE]:
+                self.lose(scoring, f"{site.name} is still busy with an earlier task")
 
     def withdraw(self, task: int, interrupt: bool = True) -> bool:
         """Whether the task was still open. Of all that would end a task, only the first gets True."""
@@ -154,15 +165,18 @@ class Hub:
                 self.tell(Outcome(assignment.task.id, error=f"lost: {reason}", fault="lost"))
 
     def next_for(self, site: Site, session: Session, call: Call) -> Assignment | None:
-        """Wait for the site's first open task. None if the call or the session ends first."""
+        """Wait for the site's first open task, scorings first. None if the call or the session ends first."""
         with self._lock:
             session.fetch = call
             site.changed.notify_all()
             while not session.is_over and session.fetch is call and call.is_active():
                 if not site.assignments:
                     site.changed.wait()
-                elif assignment := self.claim(site, next(iter(site.assignments)), call):
-                    return assignment
+                    continue
+                first = min(site.assignments.values(), key=lambda each: each.task.name != SCORE)
+                if self.claim(site, first.ticket, call):
+                    site.scores_by = math.inf
+                    return first
             return None
 
     def claim(self, site: Site, ticket: str, call: Call) -> Assignment | None:
@@ -194,6 +208,7 @@ class Hub:
             if not call.is_active():
                 return False
             self._reserved += nbytes
+            self.expect_progress(assignment, call)
             return True
 
     def release(self, nbytes: int) -> None:
@@ -207,9 +222,10 @@ class Hub:
             site.changed.notify_all()
             self._changed.notify_all()
 
-    def deliver(self, assignment: Assignment, upload: Upload) -> bool:
+    def deliver(self, assignment: Assignment, upload: Upload, call: Call) -> bool:
+        """Not once the site has asked for the task again: it has then forgotten the state that this upload names."""
         with self._lock:
-            if delivered := self.withdraw(assignment.task.id, interrupt=False):
+            if delivered := assignment.call is call and self.withdraw(assignment.task.id, interrupt=False):
                 self.tell(Arrival(assignment, upload))
             return delivered
 
@@ -223,6 +239,7 @@ class Hub:
                     self._give_up(site, "its kit has been revoked")
                 elif now >= site.expected_until:
                     self._give_up(site, f"it did not return within {self._patience:g} s")
+                self._excuse_from_scoring(site)
             for stalled in [assignment for assignment in self.open.values() if now >= assignment.deadline]:
                 self.warn("upload_refused", stalled.site.name, "its upload stalled")
                 self.lose(stalled, f"the upload of {stalled.site.name} stalled")

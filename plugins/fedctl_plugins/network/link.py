@@ -1,6 +1,7 @@
 """A site's connection to its server. It joins, and joins again, on a thread of its own."""
 
 import ipaddress
+import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,7 +12,9 @@ import grpc
 from fedctl import JobError, Problem, SpecError
 from fedctl_plugins.network import protocol
 from fedctl_plugins.network.kits import SERVER_NAME, Kit
+from fedctl_plugins.network.parcels import ReplyParcel
 from fedctl_plugins.network.protocol import Hello, Notice, Request
+from fedctl_plugins.network.wire import chunks_of
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 
@@ -43,7 +46,7 @@ class Link:
     def __init__(self, channel: Any, address: str, hello: Hello, patience: float, say: Callable[[str], None]) -> None:
         self._channel, self._address, self._hello, self._patience, self._say = channel, address, hello, patience, say
         self._attend, self._fetch = (channel.unary_stream(f"/{protocol.SERVICE}/{m}") for m in ("Attend", "Fetch"))
-        self._upload = channel.stream_unary(f"/{protocol.SERVICE}/Upload")
+        self._upload = channel.stream_stream(f"/{protocol.SERVICE}/Upload")
         self._changed = threading.Condition()
         self._session: str | None = None
         self.ended = threading.Event()
@@ -59,7 +62,7 @@ class Link:
         on_end()
 
     def _stay(self) -> None:
-        alone_since, pause, last_reason = time.monotonic(), _FIRST_PAUSE, None
+        alone_since, pause, has_joined, has_said = time.monotonic(), _FIRST_PAUSE, False, False
         while not self.ended.is_set():
             reason = "it has stopped"
             try:
@@ -69,18 +72,18 @@ class Link:
                     self._say(f"joined the job at {self._address}")
                     self._set_session(notice.session)
             except grpc.RpcError as error:
-                reason = error.details()
-                if "CERTIFICATE_VERIFY_FAILED" in reason:
+                reason = str(error.details())
+                if "CERTIFICATE_VERIFY_FAILED" in reason and not has_joined:
                     raise SpecError(f"the server at {self._address} is not of the job that this kit is for") from None
             if self._session is not None:
-                alone_since, pause, last_reason = time.monotonic(), _FIRST_PAUSE, None
+                alone_since, pause, has_joined, has_said = time.monotonic(), _FIRST_PAUSE, True, False
                 self._set_session(None)
             if time.monotonic() - alone_since >= self._patience:
                 raise JobError(f"gave up on the server at {self._address} after {self._patience:g} s: {reason}")
-            if last_reason is None and not self.ended.is_set():
+            if not has_said and not self.ended.is_set():
                 self._say(f"waiting for the server at {self._address}: {reason}")
             self.ended.wait(pause)
-            pause, last_reason = min(2 * pause, _LONGEST_PAUSE), reason
+            pause, has_said = min(2 * pause, _LONGEST_PAUSE), True
 
     def _set_session(self, session: str | None) -> None:
         with self._changed:
@@ -99,9 +102,23 @@ class Link:
         messages: Iterator[bytes] = self._fetch(request.encode(), metadata=[(protocol.SESSION, session)])
         return messages
 
-    def upload(self, session: str, ticket: str, messages: Iterator[bytes]) -> str:
-        answer: bytes = self._upload(messages, metadata=[(protocol.SESSION, session), (protocol.TICKET, ticket)])
-        return answer.decode()
+    def upload(self, session: str, ticket: str, reply: ReplyParcel) -> str:
+        """Returns the server's verdict."""
+        go: queue.SimpleQueue[bool] = queue.SimpleQueue()
+
+        def messages() -> Iterator[bytes]:
+            yield reply.header.encode()
+            if reply.nbytes <= protocol.SMALL_BYTES or go.get():
+                yield from chunks_of(reply.tensors)
+
+        try:
+            for word in self._upload(messages(), metadata=[(protocol.SESSION, session), (protocol.TICKET, ticket)]):
+                if word != protocol.GO:
+                    return str(word.decode())
+                go.put(True)
+            raise EOFError
+        finally:
+            go.put(False)
 
     def close(self) -> None:
         self.ended.set()

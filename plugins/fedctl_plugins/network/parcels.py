@@ -1,6 +1,5 @@
 """Tasks and replies as they travel. The model's flat buffers are streamed in place; the rest is a stored value."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -89,8 +88,9 @@ class ReplyParcel:
         header.items, following = wire.listed(to_tensors(value), base.fixed_flats if base else [])
         return cls(header, [*(params.flats if params else ()), *following], params)
 
-    def messages(self) -> Iterator[bytes]:
-        return itertools.chain([self.header.encode()], wire.chunks_of(self.tensors))
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
 
 
 class Upload:

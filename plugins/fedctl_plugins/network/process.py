@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fedctl import JobCancelledError, SpecError
+from fedctl import JobCancelledError, SpecError, cleanup_memory
 from fedctl_plugins.network.copies import site_plan
 from fedctl_plugins.network.kits import Kit
 from fedctl_plugins.network.link import is_loopback
@@ -38,7 +38,9 @@ def run_site(
         if is_loopback(plan.document["executor"]["address"]) and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(1)  # the server and the other sites share these cores
         try:
-            _run_until_the_end(Site(plan, kit, states, _device(device), patience, say))
+            site = Site(plan, kit, states, _device(device), patience, say)
+            cleanup_memory()  # the initial model, which the server's replaces
+            _run_until_the_end(site)
         except KeyboardInterrupt:
             raise JobCancelledError from None
     say("the job is complete")

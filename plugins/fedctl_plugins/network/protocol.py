@@ -2,7 +2,8 @@
 
 ``Attend`` lasts as long as the site is there: a ``Hello``, answered by a ``Notice`` at once and another at the end.
 ``Fetch`` waits for the site's first open task, and gives the same one again until it is answered.
-``Upload`` answers it. A task's ticket is good for one answer, so either call can be repeated safely.
+``Upload`` answers it. A task's ticket is good for one answer, so either call can be repeated safely. Unless the answer
+is small, the site sends only its header until the server, having found room, says ``GO``. Its last word is a verdict.
 A task or an answer is a JSON header, followed by the bytes of the tensors that it lists.
 """
 
@@ -13,6 +14,8 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationErr
 VERSION = 1
 SERVICE = "fedctl.Sites"
 SESSION, TICKET = "fedctl-session", "fedctl-ticket"  # keys of a call's metadata
+GO = b"go"
+SMALL_BYTES = 1 << 16
 MAX_MESSAGE_BYTES = 4 << 20
 MAX_TEXT = 1 << 16
 LEVELS = ("debug", "info", "warning", "error")

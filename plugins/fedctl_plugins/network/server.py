@@ -1,7 +1,7 @@
 """The gRPC server. Each call runs on a thread of its own, and learns who is calling before it reads anything."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -20,6 +20,7 @@ from fedctl_plugins.network.protocol import Greeting, Hello, Notice, Request, Ta
 
 _CALLS_PER_SITE = 4
 _FAREWELL_SECONDS = 3.0
+_WINDOW_BYTES = 16 << 20
 
 
 @dataclass
@@ -83,36 +84,39 @@ class Service:
         if assignment := self.hub.next_for(site, session, call):
             yield from assignment.parcel.messages(self.header(assignment, request.fixed))
 
-    def upload(self, messages: Iterator[bytes], call: Any) -> bytes:
-        """Whatever the answer says, the site is done with the task. It tries again only if there is none."""
+    def upload(self, messages: Iterator[bytes], call: Any) -> Iterator[bytes]:
+        """Whatever the verdict, the site is done with the task. It tries again only if there is none."""
         site, _ = self._caller(call)
         assignment = self.hub.claim(site, dict(call.invocation_metadata()).get(protocol.TICKET, ""), call)
-        if assignment is None:
-            return b"not wanted"
         try:
-            return b"delivered" if self._receive(assignment, messages, call) else b"not wanted"
+            delivered = assignment is not None and (yield from self._receive(assignment, messages, call))
         except (EOFError, grpc.RpcError):
-            self.hub.expect_progress(assignment, call)
             _abort(call, grpc.StatusCode.ABORTED, "the upload broke off")
         except (ValueError, RuntimeError, MemoryError) as error:
+            assert assignment is not None
             self.hub.warn("upload_refused", site.name, f"its reply was refused: {explain(error)}")
             self.hub.lose(assignment, f"the reply of {site.name} was refused: {explain(error)}", interrupt=False)
-            return f"refused: {explain(error)}".encode()
+            yield f"refused: {explain(error)}".encode()
+        else:
+            yield b"delivered" if delivered else b"not wanted"
 
-    def _receive(self, assignment: Assignment, messages: Iterator[bytes], call: Any) -> bool:
-        chunks = self._watched(assignment, messages, call)
-        if (header := next(chunks, None)) is None:
-            raise EOFError
-        upload = Upload(header, assignment.parcel, self.max_extra_bytes)
-        if not self.hub.reserve(assignment, upload.nbytes, call):
-            raise EOFError
-        delivered = False
+    def _receive(self, assignment: Assignment, messages: Iterator[bytes], call: Any) -> Generator[bytes, None, bool]:
+        chunks, delivered, reserved = self._watched(assignment, messages, call), False, 0
         try:
+            if (header := next(chunks, None)) is None:
+                raise EOFError
+            upload = Upload(header, assignment.parcel, self.max_extra_bytes)
+            if not self.hub.reserve(assignment, upload.nbytes, call):
+                raise EOFError
+            reserved = upload.nbytes
+            if upload.nbytes > protocol.SMALL_BYTES:
+                yield protocol.GO
             upload.receive(chunks)
-            delivered = self.hub.deliver(assignment, upload)
+            delivered = self.hub.deliver(assignment, upload, call)
         finally:
             if not delivered:
-                self.hub.release(upload.nbytes)
+                self.hub.release(reserved)
+                self.hub.expect_progress(assignment, call)
         return delivered
 
     def _watched(self, assignment: Assignment, messages: Iterator[bytes], call: Any) -> Iterator[bytes]:
@@ -141,12 +145,15 @@ class Server:
         handlers = {
             "Attend": grpc.stream_stream_rpc_method_handler(service.attend),
             "Fetch": grpc.stream_stream_rpc_method_handler(service.fetch),
-            "Upload": grpc.stream_unary_rpc_method_handler(service.upload),
+            "Upload": grpc.stream_stream_rpc_method_handler(service.upload),
         }
         options = [
             *protocol.channel_options(liveness_timeout),
             ("grpc.max_receive_message_length", protocol.MAX_MESSAGE_BYTES),
             ("grpc.max_concurrent_streams", _CALLS_PER_SITE),
+            # A fixed window, where gRPC would let a site fill hundreds of MB ahead of the reader.
+            ("grpc.http2.bdp_probe", 0),
+            ("grpc.http2.lookahead_bytes", _WINDOW_BYTES),
             ("grpc.so_reuseport", 0),  # or two jobs on one port would each get some of the sites
         ]
         self._server = grpc.server(

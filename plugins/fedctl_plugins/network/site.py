@@ -94,7 +94,7 @@ class Site:
                 if answered is None:
                     answered = self._answer(*self._download(session))
                 else:
-                    answer = self.link.upload(session, answered[0].ticket, answered[1].messages())
+                    answer = self.link.upload(session, answered[0].ticket, answered[1])
                     self._say(f"{answered[0].name}: {answer}")
                     answered = None
                 failed = False

@@ -1,0 +1,113 @@
+"""Models, data and trainers for the network tests. Each deployment gets a copy beside its job, as `parts`."""
+
+import ctypes
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import fedctl
+
+
+class Vector(nn.Module):
+    def __init__(self, size: int = 1, frozen: int = 0, dtype: str = "float32"):
+        super().__init__()
+        self.w = nn.Parameter(torch.zeros(size, dtype=getattr(torch, dtype)))
+        if frozen:
+            self.base = nn.Parameter(torch.rand(frozen), requires_grad=False)
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w = nn.Parameter(torch.zeros(3, dtype=torch.bfloat16))
+        self.tied = self.w
+        self.register_buffer("mean", torch.zeros(2))
+        self.register_buffer("count", torch.tensor(9))
+        self.register_buffer("mask", torch.tensor([False, False]))
+        self.register_buffer("nothing", torch.zeros(0))
+
+
+class MixedTrainer:
+    def train(self, model, client):
+        params = model.params
+        params["w"].fill_(2 * client.index)
+        params["mean"].fill_(4 * client.index)
+        params["count"].fill_(10 + client.index)
+        params["mask"][client.index] = True
+        return model
+
+
+class Count:
+    """Adds its number of turns so far, so that a turn counted twice or a state out of step shows in the model."""
+
+    def __init__(self, step: float = 1.0, epochs: int = 2):
+        self.step = step
+
+    def train(self, model, client):
+        turns = client.state["turns"] = client.state.get("turns", 0) + 1
+        client.state["secret"] = "stays-at-the-site"
+        while Path(client.config.get("held_by", "nothing")).exists():
+            time.sleep(0.01)
+        model.params["w"].add_(self.step * turns * (client.index + 1))
+        model.metrics, model.num_samples = {"train_loss": float(turns)}, 1
+        if "control" in model.extras:
+            model.extras = {"control_delta": model.params - model.extras["control"]}
+        return model
+
+    def evaluate(self, model, client):
+        return fedctl.FLModel(metrics={"index": client.index}, num_samples=1)
+
+
+class Draw:
+    def train(self, model, client):
+        return fedctl.FLModel(params=model.params, metrics={client.name: client.seed % 1000})
+
+
+class Positions:
+    def train(self, model, client):
+        """Writes each MB's number at its start, which costs little however large the model is."""
+        marks = model.params["w"][:: 1 << 18]
+        marks += torch.arange(len(marks))
+        return model
+
+
+class Stubborn:
+    """The site "slow" holds the GIL for a long time, "raises" fails in the second round, and "stuck" never ends."""
+
+    def __init__(self, seconds: float):
+        self.seconds = seconds
+
+    def train(self, model, client):
+        if client.name == "raises" and model.current_round == 1:
+            raise RuntimeError("the disk caught fire")
+        if client.name == "stuck":
+            time.sleep(600)
+        if client.name == "slow" and model.current_round == 0:
+            ctypes.PyDLL(None).usleep(int(self.seconds * 1e6))
+        model.params["w"].add_(1 + client.index)
+        return model
+
+
+class KillsTheServer:
+    """A plugin. The server dies in the middle of a round, once."""
+
+    def __init__(self, round: int):
+        self.round = round
+
+    @fedctl.hookimpl
+    def after_receive(self, controller):
+        if controller.current_round == self.round and not Path("killed").exists():
+            Path("killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def rows(path: fedctl.InputPath, scale: float = 1.0):
+    """A number on each line, whose class is its sign. The same rows serve as the test set."""
+    x = torch.tensor([[float(line)] for line in path.read_text().split()]) * scale
+    dataset = TensorDataset(x, (x[:, 0] > 0).long())
+    return dataset, dataset
