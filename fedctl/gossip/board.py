@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from fedctl.local.arena import _nameless_file
+from fedctl.local.arena import nameless_file
 
 _COLUMNS = 7
 _GONE = -1
@@ -30,13 +30,13 @@ class Board:
         counters = size * (_COLUMNS + size)
         start = -(-counters * 8 // mmap.PAGESIZE) * mmap.PAGESIZE
         if inherited is None:
-            self._descriptors = [_nameless_file(), *(end for _ in range(size) for end in os.pipe())]
+            self._descriptors = [nameless_file(), *(end for _ in range(size) for end in os.pipe())]
             os.ftruncate(self._descriptors[0], start + spare)
             for end in self._descriptors[1:]:
                 os.set_blocking(end, False)
         else:
             self._descriptors = [descriptor.detach() for descriptor in inherited]
-        weakref.finalize(self, _close, self._descriptors).atexit = False
+        weakref.finalize(self, _close, self._descriptors).atexit = False  # type: ignore[misc]
         self._file, self._ears, self._bells = self._descriptors[0], self._descriptors[1::2], self._descriptors[2::2]
         memory = mmap.mmap(self._file, start + spare)
         self.spare = memoryview(memory)[start:]

@@ -163,7 +163,7 @@ class GossipBuffer:
         ]
 
     def _late(self, rank: int) -> list[int]:
-        """A peer that came back, or changed its rotation, sent for a mix that is over. It is held up until this reads."""
+        """Peers that came back or changed their rotation, and so sent for a mix that is over. They wait on this."""
         return self._arrived(rank, self._board.mixed[rank])
 
     def _missing(self, rank: int) -> list[int]:

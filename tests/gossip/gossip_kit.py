@@ -1,4 +1,3 @@
-import pytest
 import torch
 
 NAMES = {
@@ -9,9 +8,6 @@ NAMES = {
     "DynamicBipartiteExponentialGraph": "bipartite_exponential",
     "DynamicBipartiteLinearGraph": "bipartite_linear",
 }
-
-_CUDA = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
-on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=_CUDA)])
 
 
 def tensors(model, device="cpu"):

@@ -8,11 +8,11 @@ import time
 
 import pytest
 import torch
-from gossip_kit import NAMES, on_cpu, on_each_device, tensors
+from gossip_kit import NAMES, on_cpu, tensors
 from torch import nn
 
 from fedctl import GossipBuffer, Params
-from support import assert_matches, vector_cases
+from support import assert_matches, on_each_device, vector_cases
 
 
 def buffer_for(case, device):

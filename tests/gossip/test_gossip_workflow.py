@@ -4,11 +4,11 @@ from collections import Counter
 import pytest
 import safetensors.torch
 import torch
-from gossip_kit import NAMES, on_each_device, tensors
+from gossip_kit import NAMES, tensors
 
 import fedctl
 from fedctl import FLModel, Params, Swarm, Topology
-from support import Tensors, assert_matches, digits_job, events, job, timeless, trainer, vector_cases
+from support import Tensors, assert_matches, digits_job, events, job, on_each_device, timeless, trainer, vector_cases
 
 
 def gossip(**options):

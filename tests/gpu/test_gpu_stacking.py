@@ -2,14 +2,13 @@
 
 import pytest
 import torch
-from gpu_kit import needs_cuda
 from torch.utils.data import TensorDataset
 
 import fedctl
 from fedctl_plugins.supervised import devices
 from fedctl_plugins.supervised.stacking import cost, replay
 from fedctl_plugins.supervised.stacking.cohort import Stacker
-from support import digits_job, events
+from support import digits_job, events, needs_cuda
 
 OPTIMIZERS = [{"type": "sgd", "lr": 0.05}, {"type": "sgd", "lr": 0.02, "momentum": 0.9}, {"type": "adam"}]
 
@@ -86,8 +85,8 @@ def test_cohorts_and_resident_data_follow_the_free_memory(monkeypatch):
     device, data = torch.device("meta"), [TensorDataset(torch.zeros(1 << 20)) for _ in range(2)]
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (70 << 30, 80 << 30))
     assert (cost.stack_width(1 << 20, device), cost.stack_width(1 << 30, device)) == (128, 8)
-    assert devices.resident(data[0], device)[0].is_meta
-    assert devices.resident(data[0], device) is devices.resident(data[0], device)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (9 << 20, 80 << 30))
     assert cost.stack_width(1 << 20, device) == 1
-    assert devices.resident(data[1], device)[0].is_cpu
+    monkeypatch.setattr(devices, "_residents", {})
+    assert [devices.resident(dataset, device)[0].is_meta for dataset in data] == [True, False]
+    assert devices.resident(data[0], device) is devices.resident(data[0], device)

@@ -37,10 +37,12 @@ class Gossip(ModelController):
     timeout: NonNegativeFloat = 0
 
     def run(self) -> None:
-        model, names = self.load_model(), list(self.clients)
+        model, names = self.load_model(), [client.name for client in self.clients]
         self._names, self._ranks = names, {name: rank for rank, name in enumerate(names)}
-        options = {"rotate": self.rotate, "sync_freq": self.sync_freq, "push_sum": self.mixing == "push_sum"}
-        swarm = Swarm(self._graph(names), model.params, self.state, **options)
+        graph, push_sum = self._graph(names), self.mixing == "push_sum"
+        if not self.rotate and (used := graph.peers_per_itr) < graph.longest_table:
+            self.warning(f"each client uses only {used} of its peers; set rotate or peers_per_itr to use the others")
+        swarm = Swarm(graph, model.params, self.state, rotate=self.rotate, sync_freq=self.sync_freq, push_sum=push_sum)
         for number in self.rounds(self.num_rounds):
             self._round(swarm)
             if len(names) - len(down := self.state["down"]) < (self.min_responses or 0):

@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-_resident: weakref.WeakKeyDictionary[TensorDataset, dict[torch.device, tuple[Tensor, ...]]]
-_resident = weakref.WeakKeyDictionary()
-_DATA_SHARE = 0.4
+_DATA_SHARE = 0.5
 
 
 def free_bytes(device: torch.device) -> int:
@@ -16,10 +14,22 @@ def free_bytes(device: torch.device) -> int:
     return 1 << max(torch.cuda.mem_get_info(device)[0].bit_length() - 1, 0)
 
 
+class _Residents:
+    def __init__(self, device: torch.device) -> None:
+        self.room = _DATA_SHARE * free_bytes(device)
+        self.tensors: weakref.WeakKeyDictionary[TensorDataset, tuple[Tensor, ...]] = weakref.WeakKeyDictionary()
+
+
+_residents: dict[torch.device, _Residents] = {}
+
+
 def resident(dataset: TensorDataset, device: torch.device) -> tuple[Tensor, ...]:
-    """A dataset's tensors, moved to the device once and for all if they leave room there for training."""
-    copies = _resident.setdefault(dataset, {})
-    if device not in copies:
-        fits = sum(tensor.nbytes for tensor in dataset.tensors) <= _DATA_SHARE * free_bytes(device)
-        copies[device] = tuple(tensor.to(device) if fits else tensor for tensor in dataset.tensors)
-    return copies[device]
+    """A dataset's tensors, moved to the device once and for all while the datasets' share of its memory lasts."""
+    held = _residents.get(device) or _residents.setdefault(device, _Residents(device))
+    if dataset not in held.tensors:
+        nbytes = sum(tensor.nbytes for tensor in dataset.tensors)
+        if nbytes > held.room:
+            return dataset.tensors
+        held.tensors[dataset] = tuple(tensor.to(device) for tensor in dataset.tensors)
+        held.room -= nbytes
+    return held.tensors[dataset]

@@ -30,7 +30,7 @@ class CudaGraphs:
         try:
             with torch.cuda.stream(self._stream):
                 _warm_up(run)
-                with torch.cuda.graph(graph, self._first and self._first.pool(), self._stream):
+                with torch.cuda.graph(graph, self._first.pool() if self._first else None, self._stream):
                     output = run()
         finally:
             caller.wait_stream(self._stream)
