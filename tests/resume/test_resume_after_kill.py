@@ -26,7 +26,8 @@ def kill(tmp_path_factory):
 
         def ask(path, **request):
             print(json.dumps({"path": str(Path(path).resolve()), **request}), file=killer.stdin, flush=True)
-            assert (answer := killer.stdout.readline().strip()) in ("killed", "ended")
+            answer = killer.stdout.readline().strip()
+            assert answer in ("killed", "ended")
             return answer == "killed"
 
         yield ask

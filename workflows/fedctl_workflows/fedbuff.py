@@ -39,7 +39,7 @@ class FedBuff(ModelController):
     server_optimizer: Annotated[Component | None, Kind("server_optimizer")] = None
 
     def run(self) -> None:
-        model, optimizer = self.load_model(), self.server_optimizer and self.server_optimizer.build()
+        model, optimizer = self.load_model(), self.server_optimizer.build() if self.server_optimizer else None
         fill = self._fill_until_time_up if self.time_budget else self._fill_to_goal
         for _ in self.rounds(self.num_rounds):
             busy = self.concurrency or len(self.clients)

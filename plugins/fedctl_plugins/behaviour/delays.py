@@ -93,7 +93,7 @@ class Groups:
 
     def _sizes(self, count: int) -> NDArray[np.int64]:
         ends = np.cumsum([group.fraction for group in self.groups])
-        return np.diff(np.floor(ends / ends[-1] * count + 0.5).astype(np.int64), prepend=0)
+        return np.diff(np.floor(ends / ends[-1] * count + 0.5), prepend=0).astype(np.int64)
 
     def check_job(self, plan: Plan) -> Iterator[Problem]:
         count = plan.spec.clients.count
@@ -135,8 +135,8 @@ class Device:
     def bind(self, population: Population, rng: np.random.Generator) -> None:
         kbit = population.model_bytes * 8 / 1000 if self.model_size is None else self.model_size
         spread = rng.lognormal(0, self.sigma, (2, len(population.clients)))
-        self._example = np.asarray(self.computation) * spread[0] / 1000
-        self._transfer = kbit / (np.asarray(self.communication) * spread[1])
+        self._example: NDArray[np.float64] = np.asarray(self.computation) * spread[0] / 1000
+        self._transfer: NDArray[np.float64] = kbit / (np.asarray(self.communication) * spread[1])
         self._seconds = 3 * data_sizes(population, _PATH) * self._example + 2 * self._transfer
 
     def __call__(self, client: int, rng: np.random.Generator) -> float:
@@ -144,4 +144,4 @@ class Device:
 
     def typical(self, count: int) -> NDArray[np.float64]:
         """FederatedScope's measure of a device, which leaves out how much data it holds."""
-        return np.add(self._transfer, self._example, dtype=np.float64)
+        return self._transfer + self._example

@@ -3,7 +3,7 @@
 Trying random clients costs the same for a million as for a thousand, so all are visited only when few are idle.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,10 +14,15 @@ from fedctl import IdleClients, Plan, Population, Problem
 from fedctl_plugins.behaviour.sizes import data_sizes
 
 _PATH = "clients.sampler"
+_MOST_BATCHES = 8
 
 
-def _tries(count: int, idle: IdleClients) -> int:
-    return 2 * count + 8 if 4 * count <= idle.total else 0
+def _tries(count: int, idle: IdleClients, draw: Callable[[int], NDArray[np.int64]]) -> Iterator[int]:
+    """Random clients, for as long as trying them is likely to cost less than visiting all."""
+    size = 2 * count + 8
+    if 4 * count <= idle.total:
+        for _ in range(min(_MOST_BATCHES, max(1, idle.total // (100 * size)))):
+            yield from draw(size).tolist()
 
 
 def _first_idle(count: int, idle: IdleClients, draws: Iterable[int]) -> list[int]:
@@ -35,7 +40,7 @@ class Uniform:
     """Every idle client is equally likely."""
 
     def __call__(self, count: int, idle: IdleClients, rng: np.random.Generator) -> list[int]:
-        chosen = _first_idle(count, idle, rng.integers(idle.total, size=_tries(count, idle)).tolist())
+        chosen = _first_idle(count, idle, _tries(count, idle, lambda size: rng.integers(idle.total, size=size)))
         return chosen if len(chosen) == count else rng.permutation(idle.indices())[:count].tolist()
 
 
@@ -47,8 +52,8 @@ class _Proportional:
 
     def __call__(self, count: int, idle: IdleClients, rng: np.random.Generator) -> list[int]:
         total = self._cumulative[-1]
-        points = rng.random(_tries(count, idle) if total else 0) * total
-        chosen = _first_idle(count, idle, self._cumulative.searchsorted(points, side="right").tolist())
+        tries = _tries(count, idle, lambda size: self._cumulative.searchsorted(rng.random(size) * total, side="right"))
+        chosen = _first_idle(count, idle, tries) if total else []
         if len(chosen) < count:
             # Sorting by exponential keys over the weights is the same as drawing one by one.
             rest = rng.permutation(np.setdiff1d(idle.indices(), chosen, assume_unique=True))
