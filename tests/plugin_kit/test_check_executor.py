@@ -55,8 +55,12 @@ class DropsState(InProcess):
 
 class GivesUpOnLostWorkers(fedctl.LocalExecutor):
     def start(self, context):
-        self._backlog.retry = lambda lost: [fedctl.Outcome(t.id, error="gone") for each in lost for t in each.cohort]
-        return super().start(context)
+        self.heard = []
+        return super().start(dataclasses.replace(context, emit=lambda event, **_: self.heard.append(event)))
+
+    def wait(self, timeout):
+        outcomes = super().wait(timeout)
+        return [fedctl.Outcome(each.task, error="gone") for each in outcomes] if self.heard else outcomes
 
 
 class CannotBeWoken(fedctl.LocalExecutor):
@@ -80,11 +84,11 @@ def test_wrong_seeds_are_caught():
 
 
 def test_lost_client_state_is_caught():
-    fails(DropsState, "tasks", "count of turns in client.state is 1 in one and 2 in the other")
+    fails(DropsState, "tasks", "count of turns in client.state is 1.0 in one and 2.0 in the other")
 
 
 def test_a_task_that_dies_with_its_worker_is_caught():
-    fails(GivesUpOnLostWorkers, "lost_worker", "site-2")
+    fails(GivesUpOnLostWorkers, "lost_worker", "differs from the local executor's")
 
 
 def test_a_deaf_executor_is_caught(monkeypatch):

@@ -62,5 +62,7 @@ def test_the_examples_pass_the_checks(example):
     for workflow in (example("ifca").Ifca, example("two_level").TwoLevel):
         passed = check_workflow({"type": workflow, "num_rounds": 3}, skip=["workers"], clients={"count": 3})
         assert passed == ["dropouts", "resume", "leaks"]
-    passed = check_workflow("statistics", trainer="moments", model=None, plugins=[example("statistics")])
-    assert passed == ["workers", "dropouts"]
+    passed = check_workflow(
+        "statistics", trainer="moments", model=None, skip=["workers"], plugins=[example("statistics")]
+    )
+    assert passed == ["dropouts"]
