@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+import time
 from collections import deque
 from concurrent.futures import Future
 from pathlib import Path
@@ -14,6 +15,7 @@ from fedctl.hookspecs import hookimpl
 from fedctl.jobrun import JobRun
 
 _BATCH_BYTES = 1 << 16
+_GATHER_SECONDS = 0.02  # a reader that woke for each event would keep taking the GIL from the job
 
 
 def new_signal() -> Future[None]:
@@ -65,13 +67,14 @@ class EventStream:
         self.offset = offset
         self._path, self._job, self._feed = path, job, feed
         self._lines: deque[bytes] = deque()
-        self._position, self._to_skip = 0, offset
+        self._position, self._to_skip, self._next_read = 0, offset, 0.0
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Event:
         while not self._lines:
+            time.sleep(self._pause())
             news = self._feed.catch_up()
             if not self._read_batch():
                 if news is None:
@@ -84,14 +87,16 @@ class EventStream:
 
     async def __anext__(self) -> Event:
         while not self._lines:
+            await asyncio.sleep(self._pause())  # even if 0, so that a long backlog does not hold up the loop
             news = self._feed.catch_up()
-            if self._read_batch():
-                await asyncio.sleep(0)  # a long backlog must not hold up the loop
-            elif news is None:
-                raise StopAsyncIteration
-            else:
+            if not self._read_batch():
+                if news is None:
+                    raise StopAsyncIteration
                 await asyncio.wrap_future(news)
         return self._take()
+
+    def _pause(self) -> float:
+        return 0 if self._feed.run is None else max(self._next_read - time.monotonic(), 0)
 
     def _take(self) -> Event:
         self.offset += 1
@@ -106,7 +111,9 @@ class EventStream:
             return False
         # The writer may finish a torn line while it is being read, so nothing from there on counts.
         del lines[next((i for i, line in enumerate(lines) if not line.endswith(b"\n")), len(lines)) :]
-        self._position += sum(map(len, lines))
+        self._position += (size := sum(map(len, lines)))
+        if 0 < size < _BATCH_BYTES:
+            self._next_read = time.monotonic() + _GATHER_SECONDS
         self._lines.extend(lines[self._to_skip :])
         self._to_skip = max(self._to_skip - len(lines), 0)
         return bool(lines)
