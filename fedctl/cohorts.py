@@ -6,11 +6,18 @@ job and the machine's cores, never from the number of workers or from timing.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
 _AHEAD_BYTES = 64 << 20
 _AHEAD_TASKS = 1024
+
+
+class Wave(NamedTuple):
+    """How many of the earliest-due waiting tasks to start, and over how many lanes."""
+
+    tasks: int
+    lanes: int
 
 
 @dataclass(frozen=True)
@@ -19,25 +26,35 @@ class CohortRule:
     lanes: int
     model_bytes: int
 
-    def wave(self, waiting: int, ahead: int, needed_now: bool, more_coming: bool) -> int:
-        """How many of the earliest-due waiting tasks to start, given how many are started and not yet delivered."""
+    def waves(self, waiting: int, ahead: int, needed_now: bool, more_coming: bool) -> list[Wave]:
+        """What to start, if anything, given how many tasks are started and not yet delivered."""
         full = self.size * self.lanes
-        wave = min(waiting, full)
+        count = min(waiting, full)
         if needed_now:
-            # An uneven wave leaves lanes idle, and the tasks due last can wait for later sends to join them.
-            return wave - wave % self.lanes if more_coming and wave > self.lanes else wave
+            return self._unblock(waiting, ahead) if more_coming else [Wave(count, self.lanes)]
         affordable = min(_AHEAD_TASKS, _AHEAD_BYTES // max(self.model_bytes, 1))
         if self.size == 1:
-            return max(0, min(waiting, full + max(1, affordable) - ahead))
-        # A part-filled wave is held back while later sends could still fill it.
-        return wave if ahead + wave <= max(affordable, 2 * full) and (wave == full or not more_coming) else 0
+            count = min(waiting, full + max(1, affordable) - ahead)
+        elif ahead + count > max(affordable, 2 * full) or (count < full and more_coming):
+            count = 0  # a part-filled wave is held back while later sends could still fill it
+        return [Wave(count, self.lanes)] if count > 0 else []
 
-    def cut(self, wave: Sequence[T], work: Callable[[T], int]) -> list[list[T]]:
+    def _unblock(self, waiting: int, ahead: int) -> list[Wave]:
+        """An asynchronous workflow is waiting for a task that has not been started."""
+        full, urgent, spare = self.size * self.lanes, self.size // 2 * self.lanes, self.lanes - 1
+        if urgent and spare and ahead >= 2 * full and waiting >= urgent + urgent // 2:
+            # Half cohorts free it sooner, and the other lanes stay busy while it takes in the results that are ready.
+            return [Wave(urgent, self.lanes), Wave(min(waiting - urgent, self.size * spare), spare)]
+        count = min(waiting, full)
+        # An uneven wave leaves lanes idle, and the tasks due last can wait for later sends to join them.
+        return [Wave(count - count % self.lanes or count, self.lanes)]
+
+    def cut(self, tasks: Sequence[T], lanes: int, work: Callable[[T], int]) -> list[list[T]]:
         """One cohort for each lane, of about equal work, with the longest tasks first in each."""
-        if self.size == 1 or len(wave) <= self.lanes:
-            return [[task] for task in wave]
-        cohorts: list[list[T]] = [[] for _ in range(self.lanes)]
-        for rank, task in enumerate(sorted(wave, key=work, reverse=True)):
-            row, column = divmod(rank, self.lanes)
+        if self.size == 1 or len(tasks) <= lanes:
+            return [[task] for task in tasks]
+        cohorts: list[list[T]] = [[] for _ in range(lanes)]
+        for rank, task in enumerate(sorted(tasks, key=work, reverse=True)):
+            row, column = divmod(rank, lanes)
             cohorts[-1 - column if row % 2 else column].append(task)
         return cohorts

@@ -178,8 +178,9 @@ class Scheduler:
             self._now = max(self._now, deadline)
             return None
         if head.lost is None:
-            while count := self.rule.wave(self._waiting, self._ahead, head.cohort is None, more_coming):
-                self._start(count)
+            while waves := self.rule.waves(self._waiting, self._ahead, head.cohort is None, more_coming):
+                for count, lanes in waves:
+                    self._start(count, lanes)
             if head.outcome is not None and self._ahead > 1:
                 self._collect(0)  # keeps the workers fed
             while head.outcome is None:
@@ -203,16 +204,16 @@ class Scheduler:
     def start_at_once(self) -> None:
         """Real sites get their tasks without waiting for the workflow to ask for a result."""
         if self.executor.wall_clock and self._waiting:
-            self._start(self._waiting)
+            self._start(self._waiting, self.rule.lanes)
 
-    def _start(self, count: int) -> None:
+    def _start(self, count: int, lanes: int) -> None:
         wave: list[InFlight] = []
         while len(wave) < count:
             if task := self.tasks.get(heapq.heappop(self._unstarted)[1]):
                 wave.append(task)
         self._waiting, self._ahead = self._waiting - count, self._ahead + count
         sizes = self.roster.num_samples
-        for cohort in self.rule.cut(wave, lambda task: 0 if sizes is None else int(sizes[task.index])):
+        for cohort in self.rule.cut(wave, lanes, lambda task: 0 if sizes is None else int(sizes[task.index])):
             members = [_member(task) for task in cohort]
             for task in cohort:
                 task.cohort = members
