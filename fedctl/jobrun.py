@@ -270,17 +270,32 @@ def _first(*failures: BaseException | None) -> BaseException | None:
 def _failure_of(step: Callable[[], object]) -> BaseException | None:
     try:
         step()
-    except _Cancelled:
+    except _Cancelled as error:
+        release_frames(error)
         return JobCancelledError("the job was cancelled")
     except (JobError, SpecError) as error:
+        release_frames(error)
         return error
     except (Exception, SystemExit) as error:
-        frames = error.__traceback__
-        while frames and frames.tb_next and frames.tb_frame.f_globals is globals():  # start at the user's code
-            frames = frames.tb_next
-        failure = JobError(f"{CRASHED}\n{''.join(traceback.format_exception(None, error, frames)).rstrip()}")
-        failure.__cause__ = error
-        return failure
+        return _crash(error)  # its frames stay whole, for a debugger
     except BaseException as error:  # the caller's own, such as KeyboardInterrupt: raised once the workers are gone
         return error
     return None
+
+
+def _crash(error: BaseException) -> JobError:
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_globals is globals():  # start at the user's code
+        frames = frames.tb_next
+    failure = JobError(f"{CRASHED}\n{''.join(traceback.format_exception(None, error, frames)).rstrip()}")
+    failure.__cause__ = error
+    return failure
+
+
+def release_frames(error: BaseException | None) -> None:
+    """An error's frames hold models, and pluggy's hold the error, so they would stay until a full collection."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__

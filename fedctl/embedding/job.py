@@ -12,7 +12,7 @@ from typing import Any, Literal
 from fedctl.embedding.records import is_held, read_record, stored_result
 from fedctl.embedding.stream import EventStream, Feed, new_signal
 from fedctl.errors import JobCancelledError, JobError, SpecError
-from fedctl.jobrun import CRASHED, JobRun, Result
+from fedctl.jobrun import CRASHED, JobRun, Result, release_frames
 
 Status = Literal["queued", "running", "completed", "failed", "cancelled", "interrupted"]
 _GRACE_SECONDS = 2.0  # for a cancelled job to notice by itself
@@ -172,7 +172,8 @@ class LiveJob(Job):
                 self._after(max_seconds, lambda: self._stop(fault))
             return self.run.execute()
         except (JobError, SpecError) as error:
-            return copy.copy(error)  # without the traceback, whose frames hold models
+            release_frames(error)
+            return copy.copy(error)  # without its traceback
         except BaseException:
             failure = JobError(f"{CRASHED}\n{traceback.format_exc().rstrip()}")
             failure.path = self.path

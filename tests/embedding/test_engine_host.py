@@ -87,7 +87,6 @@ def test_host_plugins_replace_storage_choose_clients_and_wrap_sends():
 
 
 def held():
-    fedctl.cleanup_memory()
     process = psutil.Process()
     return {
         "processes": {child.pid for child in process.children(recursive=True)},
@@ -114,11 +113,15 @@ def run_mixed_jobs(engine, count, with_workers):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_fifty_jobs_leave_nothing_behind():
+def test_fifty_jobs_leave_nothing_behind(request):
+    gc.disable()  # a host must not have to wait for a collection
+    request.addfinalizer(gc.enable)
     with fedctl.Engine(max_jobs=3) as engine:
         run_mixed_jobs(engine, 3, with_workers=0)
+        fedctl.cleanup_memory()
         resources, memory = held()
         kept = run_mixed_jobs(engine, 50, with_workers=3)
         assert held()[0] == resources
+        fedctl.cleanup_memory()
         assert held()[1] - memory < 16e6  # four of their models
         assert len(kept) == 33

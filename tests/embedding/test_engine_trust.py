@@ -222,7 +222,10 @@ def test_a_tenant_can_neither_run_in_the_host_nor_start_a_crowd_of_workers(engin
         assert 1 <= len(psutil.Process().children(recursive=True)) <= os.cpu_count() + 1
         running.cancel()
         list(running.events())
-    assert "limit" in refusal(engine.submit, job(executor={"type": "gpu", "devices": ["cpu"] * 10_000}))["executor"]
+    assert (
+        "limit"
+        in refusal(engine.submit, job(executor={"type": "gpu", "devices": ["cpu"] * (os.cpu_count() + 1)}))["executor"]
+    )
 
 
 def test_limits_on_clients_and_workers_are_reported_together():
