@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from fedctl.errors import check_non_negative_int
@@ -82,7 +81,7 @@ class GossipBuffer:
                 return False
 
             def missing() -> list[int]:
-                if seconds and (rank in self._skipped or board.sent[rank] <= board.mixed[rank]):
+                if seconds and (rank in self._skipped or self._owes(rank)):
                     self._write(rank, tensors)
                 return self._missing(rank)
 
@@ -103,7 +102,7 @@ class GossipBuffer:
         if not self.write_message(rank, model, rotate) and self.sync_freq == 0:
 
             def readers() -> list[int]:
-                return [] if self._late(rank) else self._readers(rank)
+                return self._readers(rank) if self._owes(rank) and not self._late(rank) else []
 
             self._wait(rank, readers, self.timeout, "its message to be read by")
             self.write_message(rank, model, rotate)
@@ -127,8 +126,13 @@ class GossipBuffer:
         self._board.attend(self._checked_rank(rank))
         return tensors
 
+    def _owes(self, rank: int) -> bool:
+        """Whether its message for its own next mix is unsent. Only then may it wait for readers, who are behind it."""
+        return bool(self._board.sent[rank] <= self._board.mixed[rank])
+
     def _readers(self, rank: int) -> list[int]:
-        return [peer for peer in np.flatnonzero(self._board.unread[rank]).tolist() if not self._board.is_gone(peer)]
+        unread = self._board.unread[rank].tolist()  # a copy: NumPy's searches raise if the row changes under them
+        return [peer for peer, number in enumerate(unread) if number and not self._board.is_gone(peer)]
 
     def _write(self, rank: int, tensors: list[Tensor]) -> bool:
         board = self._board

@@ -91,7 +91,7 @@ def test_exchange_keeps_threads_in_exact_lockstep(case):
 
 
 @on_each_device
-@pytest.mark.parametrize("seed", range(int(os.environ.get("GOSSIP_STRESS_SEEDS", 24))))
+@pytest.mark.parametrize("seed", [*range(24), 59])  # 59 mixes exchange() with uneven rotation
 def test_threads_that_pause_and_die_never_hang_or_read_a_torn_message(seed, device):
     plan = random.Random(seed)
     graph, size, length = list(NAMES.values())[seed % 6], 6, 30_000
@@ -120,7 +120,8 @@ def test_threads_that_pause_and_die_never_hang_or_read_a_torn_message(seed, devi
         return mixes
 
     results = in_threads(learner, size)
-    assert [type(result) for result in results] == [ZeroDivisionError if r in deaths else int for r in range(size)]
+    expected = [ZeroDivisionError if rank in deaths else int for rank in range(size)]
+    assert [type(result) for result in results] == expected, results
 
 
 def test_an_unread_message_survives_rotation():
