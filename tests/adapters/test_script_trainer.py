@@ -253,3 +253,20 @@ finally:
     with pytest.raises(KeyboardInterrupt):
         fedctl.run(job(trainer=script(text)))
     wait_until(Path("unwound").exists)
+
+
+def test_a_lost_workers_clients_move_on_with_their_state():
+    text = """
+import os, signal
+while flare.is_running():
+    model, state = flare.receive(), flare.get_client().state
+    if (model.current_round, flare.get_site_name()) == (2, "site-1") and os.path.exists("armed"):
+        os.remove("armed")
+        os.kill(os.getpid(), signal.SIGKILL)
+    state["turns"] = state.get("turns", 0) + 1
+    flare.send(flare.FLModel(params={"w": model.params["w"] + state["turns"]}))
+"""
+    Path("armed").touch()
+    result = fedctl.run(job(2, clients={"count": 4}, trainer=script(text)))
+    assert result.model.params["w"].item() == 1 + 2 + 3 + 4 + 5
+    assert "site-1" in [event["client"] for event in events(result.path, "log") if "starts afresh" in event["message"]]

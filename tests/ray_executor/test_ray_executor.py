@@ -43,6 +43,9 @@ OWN_TRAINER = """
 import os, pathlib, time, ray
 from parts.step import STEP
 
+def load(table: pathlib.Path):
+    return [table.read_text()] * 4
+
 class Trainer:
     def __init__(self, table: pathlib.Path, meeting: pathlib.Path):
         self.scale, self.meeting = float(table.read_text()), meeting
@@ -69,6 +72,7 @@ def test_the_jobs_modules_and_files_reach_both_nodes_and_the_host_is_left_alone(
         workflow={"type": "fedavg", "num_rounds": 3},
         clients={"count": 4},
         model="nets:net",
+        data={"type": "mine:load", "table": "scale.txt"},
         trainer={"type": "mine:Trainer", "table": "scale.txt", "meeting": str(tmp_path)},
         executor={**RAY, "files": ["*.txt"]},
     )
