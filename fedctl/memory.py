@@ -15,10 +15,14 @@ def keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
+def trim_heap() -> None:
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
+
+
 def cleanup_memory(cuda_empty_cache: bool = False) -> None:
     """Run the collector and, where the C library has it, ``malloc_trim``. Empty the CUDA cache if asked."""
     gc.collect()
-    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        malloc_trim(0)
+    trim_heap()
     if cuda_empty_cache and torch.cuda.is_initialized():
         torch.cuda.empty_cache()
