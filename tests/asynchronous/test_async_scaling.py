@@ -76,5 +76,10 @@ def test_cohorts_are_filled_from_the_tasks_in_flight(workflow, delay, least):
 
 def test_an_uneven_wave_is_trimmed_only_while_more_tasks_can_come():
     rule = CohortRule(size=5, lanes=2, model_bytes=1)
-    assert [rule.wave(waiting, 0, True, more_coming=True) for waiting in (1, 2, 3, 7, 11)] == [1, 2, 2, 6, 10]
-    assert rule.wave(7, 0, True, more_coming=False) == 7
+    assert [rule.waves(waiting, 0, True, True)[0].tasks for waiting in (1, 2, 3, 7, 11)] == [1, 2, 2, 6, 10]
+    assert rule.waves(7, 0, True, more_coming=False) == [(7, 2)]
+
+
+def test_a_workflow_with_results_to_read_is_freed_by_half_cohorts():
+    rule = CohortRule(size=6, lanes=4, model_bytes=1)
+    assert rule.waves(40, 100, needed_now=True, more_coming=True) == [(12, 4), (18, 3)]

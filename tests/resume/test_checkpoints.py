@@ -243,6 +243,25 @@ def test_everything_between_rounds_survives(after):
     assert (outcome("run"), resumed_from("run")) == (outcome(fedctl.run(spec, "unbroken").path), after)
 
 
+class ShapedByItsCohort:
+    """Exaggerates how a client's bits depend on its cohort's size and its slot."""
+
+    cohort_size = 4
+
+    def train_cohort(self, models, clients):
+        for slot, model in enumerate(models):
+            model.params["1.bias"].add_(len(models) + slot / 8)
+        return models
+
+
+@pytest.mark.parametrize(("after", "workers"), [(1, 0), (70, 0), (130, 3)])
+def test_a_task_keeps_its_cohort_and_slot_whatever_the_workers(after, workers):
+    workflow, clients = {"type": "fedasync", "num_rounds": 200}, {"count": 60, "reply_delay": "lognormal"}
+    spec = toy_job(workflow=workflow, clients=clients, trainer=ShapedByItsCohort, checkpoint={})
+    fedctl.resume(interrupted(spec, "run", after), {"executor.workers": workers})
+    assert outcome("run") == outcome(fedctl.run(spec, "unbroken").path)
+
+
 def test_state_that_cannot_be_stored_is_refused_by_key_in_the_first_round():
     class Hoarder(fedctl.ModelController):
         resumable = True
