@@ -117,7 +117,14 @@ class Impostor:
             layout = fedctl.Layout.of_module(plan.workload.model.build())
             job = terms_of(plan.workload, name, layout)
         self.hello = protocol.Hello(
-            protocol=protocol.VERSION, site=name, job=job, examples=None, epochs=1, delta_updates=False, scores=False
+            protocol=protocol.VERSION,
+            site=name,
+            job_seed=0,
+            job=job,
+            examples=None,
+            epochs=1,
+            delta_updates=False,
+            scores=False,
         )
 
     def attend(self, message=None):

@@ -65,7 +65,8 @@ class Count:
 
 class Draw:
     def train(self, model, client):
-        return fedctl.FLModel(params=model.params, metrics={client.name: client.seed % 1000})
+        metrics = {client.name: client.seed % 1000, f"rows of {client.name}": int(client.data.indices.sum())}
+        return fedctl.FLModel(params=model.params, metrics=metrics)
 
 
 class Positions:

@@ -84,12 +84,23 @@ def test_data_stays_at_the_sites_which_then_score_the_model():
     assert result.metrics == pytest.approx(simulated.metrics, rel=1e-4)
 
 
+def test_a_loader_that_fails_on_the_server_is_left_to_the_sites():
+    Path("server.txt").write_text("only the sites have numbers")
+    Path("site.txt").write_text("1 -1")
+    with Testbed(counting_job(sites=1, data={"type": "parts:rows", "path": "server.txt"})) as testbed:
+        assert testbed.finish(sites=[testbed.join("site-1", {"data.path": "site.txt"})]).metrics["test_index"] == 0
+    assert "without data on the server, after: ValueError" in testbed.events("log")[0]["message"]
+
+
 def test_a_site_with_a_seed_of_its_own_draws_what_the_server_cannot():
-    with Testbed(counting_job(rounds=1, trainer="parts:Draw")) as testbed:
+    data = {"type": "digits", "partition": "dirichlet"}
+    with Testbed(counting_job(rounds=1, trainer="parts:Draw", model=DIGITS_JOB["model"], data=data)) as testbed:
         known = testbed.simulated().metrics
         drawn = testbed.finish(sites=[testbed.join("site-1"), testbed.join("site-2", {"seed": 12345})]).metrics
     assert drawn["site-1"] == known["site-1"]
     assert drawn["site-2"] != known["site-2"]
+    assert drawn["rows of site-2"] == known["rows of site-2"]
+    assert sum(event["examples"] for event in testbed.events("site_joined")) == 1437
 
 
 def test_delays_and_dropouts_apply_only_when_simulated():

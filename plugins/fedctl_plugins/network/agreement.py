@@ -24,7 +24,7 @@ def terms_of(workload: Workload, site: str, layout: Layout) -> dict[str, Any]:
     data = source and _described(source.loader)
     if source and isinstance(data, dict):
         data = {"partition": _described(source.partition), "holdout": source.holdout, **data}
-    is_split = source is not None and (source.partition is not None or site not in workload.own_data)
+    place = {"count": len(workload.names), "position": workload.names.find(site)}
     shapes = [row[:3] for row in layout.to_json()]
     return {
         "model": _described(workload.model),
@@ -32,9 +32,14 @@ def terms_of(workload: Workload, site: str, layout: Layout) -> dict[str, Any]:
         "trainer": _described(workload.own_trainers.get(site, workload.trainer)),
         "filters": _described(workload.filters),
         "data": data,
-        # Sites that share one dataset out must agree on who gets which part.
-        "clients": {"count": len(workload.names), "position": workload.names.find(site)} if is_split else ANYTHING,
+        "clients": place if takes_a_share(workload, site) else ANYTHING,
     }
+
+
+def takes_a_share(workload: Workload, site: str) -> bool:
+    """Whether the site's data is part of a dataset that all have, so that they must agree on who gets which."""
+    source = workload.own_data.get(site) or workload.data
+    return source is not None and (source.partition is not None or site not in workload.own_data)
 
 
 def options_of(component: Component) -> dict[str, Any]:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import itertools
+import functools
 import math
 import queue
 import secrets
@@ -31,9 +30,10 @@ from fedctl import (
     write_atomically,
 )
 from fedctl_plugins.network import wire
-from fedctl_plugins.network.agreement import options_of, paths_in, terms_of
+from fedctl_plugins.network.agreement import options_of, terms_of
 from fedctl_plugins.network.extra import require_extra
 from fedctl_plugins.network.hub import Arrival, Assignment, Hub, Joined, Remark
+from fedctl_plugins.network.own_tasks import start_for_server
 from fedctl_plugins.network.parcels import ModelParcel
 from fedctl_plugins.network.protocol import Notice, TaskHeader, explain
 
@@ -130,7 +130,7 @@ class NetworkExecutor(Executor):
             self._admissions = Admissions(kit.folder)
         except SpecError as error:
             raise SpecError([Problem("executor.kit", str(error))]) from None
-        setup = self._start_own_worker(context)
+        setup = start_for_server(self._local, context)
         self.allocator, self.parallelism = self._local.allocator, len(workload.names)
         self._filters = [component.build() for component in workload.filters]
         self._run = _run_id(context.path)
@@ -141,9 +141,8 @@ class NetworkExecutor(Executor):
         layout = setup.params.layout
         whole = layout.nbytes + sum(flat.nbytes for flat in setup.params.fixed_flats)
         max_extras = 64 * _MB + 4 * whole if self._max_extras_mb == "auto" else int(self._max_extras_mb * _MB)
-        service = Service(
-            self._hub, self._admissions, lambda site: terms_of(workload, site, layout), self._header, max_extras
-        )
+        terms = functools.partial(terms_of, workload, layout=layout)
+        service = Service(self._hub, self._admissions, terms, self._header, max_extras, workload.seed)
         self._server = Server(service, kit, self.address, self.liveness_timeout)
         address, needed = f"{self.address.rpartition(':')[0]}:{self._server.port}", self._min_sites or self.parallelism
         context.emit("server_listening", address=address, message=f"waiting on {address} for {needed} sites")
@@ -155,22 +154,6 @@ class NetworkExecutor(Executor):
             [] if setup.test_chunks else self._scorers,
             notes=setup.notes,
         )
-
-    def _start_own_worker(self, context: ExecutorContext) -> Setup:
-        """It builds models, and scores them if the job's test set can be loaded on this machine."""
-        workload, self._local.only = context.workload, []
-        if workload.data is not None:
-            paths = itertools.chain.from_iterable(map(paths_in, workload.data.loader.options.values()))
-            if all(path.exists() for path in paths):
-                try:
-                    return self._local.start(context)
-                except (SpecError, JobError) as error:
-                    self._local.close(completed=False)
-                    cause = str(error).splitlines()[-1]
-                    context.emit("log", level="warning", message=f"trying without data on the server, after: {cause}")
-        bare = dataclasses.replace(context, workload=dataclasses.replace(workload, data=None, own_data={}))
-        context.spare = None
-        return self._local.start(bare)
 
     def _await_sites(self, needed: int) -> None:
         deadline = time.monotonic() + self._join_timeout

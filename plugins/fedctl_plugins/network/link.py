@@ -41,10 +41,21 @@ def open_channel(kit: Kit, address: str, liveness_timeout: float) -> Any:
 
 
 class Link:
-    """``fetch`` and ``upload`` raise grpc.RpcError when the connection fails, and may then be repeated."""
+    """``fetch`` and ``upload`` raise grpc.RpcError when the connection fails, and may then be repeated.
 
-    def __init__(self, channel: Any, address: str, hello: Hello, patience: float, say: Callable[[str], None]) -> None:
+    ``hello`` gives the site's greeting, from the server's seed once that is known.
+    """
+
+    def __init__(
+        self,
+        channel: Any,
+        address: str,
+        hello: Callable[[int | None], Hello],
+        patience: float,
+        say: Callable[[str], None],
+    ) -> None:
         self._channel, self._address, self._hello, self._patience, self._say = channel, address, hello, patience, say
+        self._job_seed: int | None = None
         self._attend, self._fetch = (channel.unary_stream(f"/{protocol.SERVICE}/{m}") for m in ("Attend", "Fetch"))
         self._upload = channel.stream_stream(f"/{protocol.SERVICE}/Upload")
         self._changed = threading.Condition()
@@ -66,7 +77,7 @@ class Link:
         while not self.ended.is_set():
             reason = "it has stopped"
             try:
-                for notice in map(Notice.model_validate_json, self._attend(self._hello.encode())):
+                for notice in self._notices():
                     if notice.kind != "joined":
                         return _conclude(notice)
                     self._say(f"joined the job at {self._address}")
@@ -84,6 +95,14 @@ class Link:
                 self._say(f"waiting for the server at {self._address}: {reason}")
             self.ended.wait(pause)
             pause, has_said = min(2 * pause, _LONGEST_PAUSE), True
+
+    def _notices(self) -> Iterator[Notice]:
+        for notice in map(Notice.model_validate_json, self._attend(self._hello(self._job_seed).encode())):
+            if notice.kind == "seed":
+                self._job_seed = notice.job_seed
+                yield from self._notices()
+            else:
+                yield notice
 
     def _set_session(self, session: str | None) -> None:
         with self._changed:

@@ -39,9 +39,13 @@ class Greeting(Message):
 
 
 class Hello(Greeting):
-    """``job`` is the site's side of the comparison. ``scores`` says that it has test data."""
+    """``job`` is the site's side of the comparison. ``scores`` says that it has test data.
+
+    ``job_seed`` is the server's, as the site last heard it. The site's own is never sent.
+    """
 
     site: Text
+    job_seed: int | None
     job: dict[str, Any]
     examples: Size | None
     epochs: NonNegativeInt | None
@@ -50,9 +54,10 @@ class Hello(Greeting):
 
 
 class Notice(Message):
-    """After "joined", ``session`` goes with the site's other calls. After any other kind, the site stops."""
+    """After "seed" a site greets again, and after "joined" it calls with ``session``. After any other, it stops."""
 
-    kind: Literal["joined", "refused", "dismissed", "completed"]
+    kind: Literal["seed", "joined", "refused", "dismissed", "completed"]
+    job_seed: int = 0
     session: str = ""
     problems: list[tuple[str, str]] = []
 

@@ -32,6 +32,7 @@ class Service:
     terms: Callable[[str], dict[str, Any]]
     header: Callable[[Assignment, str | None], TaskHeader]
     max_extra_bytes: int
+    job_seed: int
 
     def attend(self, messages: Iterator[bytes], call: Any) -> Iterator[bytes]:
         self.admissions.refresh()
@@ -45,6 +46,9 @@ class Service:
         if not isinstance(verdict, Hello):
             self.hub.warn("site_refused", name, f"refused: {'; '.join(map(str, verdict))}")
             yield Notice(kind="refused", problems=[(path, message) for path, message in verdict]).encode()
+            return
+        if verdict.job_seed != self.job_seed:
+            yield Notice(kind="seed", job_seed=self.job_seed).encode()
             return
         site = self.hub.sites[name]
         session = self.hub.join(site, verdict, serial)

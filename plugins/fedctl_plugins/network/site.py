@@ -1,6 +1,7 @@
 """A real site: it downloads a task, trains with its own copy of the job, and uploads."""
 
 import contextlib
+import dataclasses
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -8,9 +9,22 @@ from typing import Any
 import grpc
 import torch
 
-from fedctl import SCORE, Arena, Client, FilteredUpdate, FLModel, JobError, Outcome, Plan, Runtime, Task, derive_seed
+from fedctl import (
+    SCORE,
+    Arena,
+    Client,
+    FilteredUpdate,
+    FLModel,
+    JobError,
+    Outcome,
+    Plan,
+    Runtime,
+    Task,
+    Workload,
+    derive_seed,
+)
 from fedctl_plugins.network import protocol
-from fedctl_plugins.network.agreement import options_of, terms_of
+from fedctl_plugins.network.agreement import options_of, takes_a_share, terms_of
 from fedctl_plugins.network.executor import NetworkExecutor
 from fedctl_plugins.network.kits import Kit
 from fedctl_plugins.network.link import Link, open_channel
@@ -41,32 +55,43 @@ class Site:
     def __init__(
         self, plan: Plan, kit: Kit, states: States, device: torch.device, patience: float, say: Callable[[str], None]
     ) -> None:
-        workload, executor = plan.workload, plan.executor
-        index = workload.names.find(kit.name)
+        index, executor = plan.workload.names.find(kit.name), plan.executor
         assert index is not None and isinstance(executor, NetworkExecutor)
-        self._plan, self._index, self._states, self._say = plan, index, states, say
+        self._plan, self._name, self._index = plan, kit.name, index
+        self._states, self._device, self._say = states, device, say
         self._arena = Arena()
-        self._runtime = _SiteRuntime(workload, device, self._arena if device.type == "cpu" else None, only=[index])
-        setup = self._runtime.set_up()
+        self.is_training = False
+        self._set_up(plan.workload)
+        channel = open_channel(kit, executor.address, executor.liveness_timeout)
+        self.link = Link(channel, executor.address, self._greet, patience, say)
+
+    def _set_up(self, workload: Workload) -> None:
+        name, index, device = self._name, self._index, self._device
+        runtime = _SiteRuntime(workload, device, self._arena if device.type == "cpu" else None, only=[index])
+        setup, self._runtime = runtime.set_up(), runtime
         self._reader = ModelReader(setup.params.placed(self._arena), self._arena)
         self._test_rows = setup.test_chunks[-1][1] if setup.test_chunks else 0
         self._notes = setup.notes
-        self.is_training = False
         examples = None if setup.num_samples is None else int(setup.num_samples[index])
         if setup.num_samples is not None and examples != (total := int(setup.num_samples.sum())):
-            say(f"the job shares its data out among its clients: {examples} of the {total} examples are this site's")
-        options = options_of(workload.own_trainers.get(kit.name, workload.trainer))
-        hello = Hello(
+            self._say(f"the job shares its data out among its clients: {examples} of {total} examples are this site's")
+        self._hello = Hello(
             protocol=protocol.VERSION,
-            site=kit.name,
-            job=terms_of(workload, kit.name, setup.params.layout),
+            site=name,
+            job_seed=None,
+            job=terms_of(workload, name, setup.params.layout),
             examples=examples,
-            epochs=_epochs(options),
-            delta_updates=plan.spec.clients.delta_updates,
+            epochs=_epochs(options_of(workload.own_trainers.get(name, workload.trainer))),
+            delta_updates=self._plan.spec.clients.delta_updates,
             scores=bool(self._test_rows) or index in setup.test_clients,
         )
-        channel = open_channel(kit, executor.address, executor.liveness_timeout)
-        self.link = Link(channel, executor.address, hello, patience, say)
+
+    def _greet(self, job_seed: int | None) -> Hello:
+        """A shared dataset is dealt by the server's seed, or the sites' parts would overlap."""
+        workload = self._runtime.workload
+        if job_seed is not None and job_seed != workload.seed and takes_a_share(workload, self._name):
+            self._set_up(dataclasses.replace(workload, seed=job_seed))
+        return self._hello.model_copy(update={"job_seed": job_seed})
 
     def run(self, on_end: Callable[[], None] = lambda: None) -> None:
         """Returns if the job completes, or else raises SpecError or JobError. Another thread calls ``on_end``."""
