@@ -15,6 +15,7 @@ import torch
 from embedding_kit import FOR_EVER, first
 
 import fedctl
+from fedctl.store import Store
 from support import digits_job, job, trainer, workflow
 
 
@@ -91,6 +92,7 @@ def held():
     return {
         "processes": {child.pid for child in process.children(recursive=True)},
         "threads": set(threading.enumerate()),
+        "models": sum(type(item) is Store for item in gc.get_objects()),
         "descriptors": process.num_fds(),
         "shared maps": sum("fedctl" in area.path and "memfd" in area.path for area in process.memory_maps(False)),
     }, process.memory_info().rss
@@ -123,5 +125,5 @@ def test_fifty_jobs_leave_nothing_behind(request):
         kept = run_mixed_jobs(engine, 50, with_workers=3)
         assert held()[0] == resources
         fedctl.cleanup_memory()
-        assert held()[1] - memory < 16e6  # four of their models
+        assert held()[1] - memory < 60e6  # malloc keeps some for each thread; any one kind of job would leave 64 MB
         assert len(kept) == 33
