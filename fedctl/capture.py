@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _TASK_FIELDS = ("id", "task_name", "client", "index", "round", "sent", "due", "delay", "seed", "batch", "lost")
 _FIXED_SECTIONS = ("seed", "workflow", "model", "data")
-_MAY_CHANGE = ("workflow.num_rounds", "workflow.memory_gc_rounds", "model.weights", "data.path")
+_MAY_CHANGE = ("workflow.num_rounds", "workflow.memory_gc_rounds", "model.weights", "data.path", "data.test_path")
 
 
 @dataclass
@@ -106,13 +106,17 @@ def capture(session: Session, document: Mapping[str, Any] | None) -> Capture:
     return taken
 
 
+def _may_change(path: str) -> bool:
+    return any(f"{path}.".startswith(f"{allowed}.") for allowed in _MAY_CHANGE)
+
+
 def check_same_job(checkpointed: Mapping[str, Any], document: Mapping[str, Any]) -> None:
     """Refuse to carry a checkpoint over into a different job."""
     old, new = (
         {**{key: spec[key] for key in _FIXED_SECTIONS}, "clients": {k: spec["clients"][k] for k in ("count", "names")}}
         for spec in (checkpointed, document)
     )
-    if changed := [problem for problem in differences(old, new) if problem.path not in _MAY_CHANGE]:
+    if changed := [problem for problem in differences(old, new) if not _may_change(problem.path)]:
         raise SpecError(Problem(path, f"cannot change on resume: it {message}") for path, message in changed)
 
 

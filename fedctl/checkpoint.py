@@ -3,10 +3,11 @@
 import contextlib
 import json
 import math
+import threading
 import time
 import zlib
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 
 import safetensors
@@ -89,7 +90,7 @@ class Checkpointer:
 
     def __init__(self, directory: RunDirectory, every_seconds: float, executor: Executor, events: EventLog) -> None:
         self._directory, self._every, self._executor, self._events = directory, every_seconds, executor, events
-        self._writer = ThreadPoolExecutor(1, "fedctl-checkpoint")
+        self._writer: threading.Thread | None = None
         self._writing: Future[tuple[int | None, float]] | None = None
         self._unwritten: Capture | None = None
         self._written_states: Mapping[int, bytes] | None = None
@@ -109,16 +110,34 @@ class Checkpointer:
             self._next_capture = now + (time.thread_time() - start) / _CAPTURE_SHARE
         if is_due and self._unwritten:
             self._pins_much = self._unwritten.bytes_in_flight() > _WORTH_RETURNING
-            self._writing, self._unwritten = self._writer.submit(self._write, self._unwritten), None
+            self._start_writing(self._unwritten)
             self._next_write = now + self._every
 
+    def _start_writing(self, capture: Capture) -> None:
+        # Not a ThreadPoolExecutor, which takes no work once a host's main thread has returned.
+        future: Future[tuple[int | None, float]] = Future()
+
+        def write() -> None:
+            try:
+                future.set_result(self._write(capture))
+            except BaseException as error:
+                future.set_exception(error)
+
+        self._writer = threading.Thread(target=write, name="fedctl-checkpoint")
+        self._writer.start()
+        self._writing, self._unwritten = future, None
+
     def _finish_writing(self) -> None:
+        if self._writer is not None and self._writer.is_alive():
+            self._writer.join()
         writing, self._writing = self._writing, None
         if writing is not None:
-            lines, seconds = writing.result()
-            self._next_write = max(self._next_write, time.monotonic() + seconds / _WRITE_SHARE)
-            if lines is not None:
-                self._events.emit("checkpoint_written", level="debug", rounds=lines, seconds=round(seconds, 6))
+            self._note_written(*writing.result())
+
+    def _note_written(self, rounds: int | None, seconds: float) -> None:
+        self._next_write = max(self._next_write, time.monotonic() + seconds / _WRITE_SHARE)
+        if rounds is not None:
+            self._events.emit("checkpoint_written", level="debug", rounds=rounds, seconds=round(seconds, 6))
 
     def close(self, final: Capture) -> None:
         """Store the last round's checkpoint, and the final models."""
@@ -127,9 +146,7 @@ class Checkpointer:
         finally:
             last, self._unwritten = self._unwritten or final, None
             last.models, last.best = final.models, final.best
-            self._writing = self._writer.submit(self._write, last)
-            self._writer.shutdown()
-        self._finish_writing()
+            self._note_written(*self._write(last))
 
     def _write(self, capture: Capture) -> tuple[int | None, float]:
         start = time.monotonic()

@@ -45,17 +45,6 @@ class MovesEverything:
         return model
 
 
-class Saves:
-    """A plugin that keeps every saved model."""
-
-    def __init__(self):
-        self.params = []
-
-    @fedctl.hookimpl
-    def save_model(self, model):
-        self.params.append(model.params.snapshot())
-
-
 def sent(run):
     return [(event["time"], event["client"]) for event in events(run.path, "task_sent")]
 

@@ -93,7 +93,7 @@ class Groups:
 
     def _sizes(self, count: int) -> NDArray[np.int64]:
         ends = np.cumsum([group.fraction for group in self.groups])
-        return np.diff(np.floor(ends / ends[-1] * count + 0.5), prepend=0).astype(np.int64)
+        return np.array(np.diff(np.floor(ends / ends[-1] * count + 0.5), prepend=0), dtype=np.int64)
 
     def check_job(self, plan: Plan) -> Iterator[Problem]:
         count = plan.spec.clients.count
