@@ -58,7 +58,7 @@ class Testbed(Deployment):
         Path(folder).mkdir(exist_ok=True)
         shutil.copy(Path(__file__).with_name("network_parts.py"), Path(folder) / "parts.py")
         super().__init__(spec, folder, **{"join_timeout": 120, "workers": 0, **options})
-        self._exits = contextlib.ExitStack()
+        self._exits, self._plans = contextlib.ExitStack(), {}
 
     def __exit__(self, *_):
         super().__exit__()
@@ -78,11 +78,13 @@ class Testbed(Deployment):
     def join(self, name, settings=None):
         """A future for the site's end, with its `site`."""
         kit = Kit(self.kits / name, for_server=False)
-        plan, states = site_plan(self.job, settings or {}, name), States(kit.folder / "state")
+        if (key := settings and (name, repr(settings))) not in self._plans:  # 200 sites would spend seconds on planning
+            self._plans[key] = self._exits.enter_context(contextlib.closing(site_plan(self.job, settings or {}, name)))
+        plan, states = self._plans[key], States(kit.folder / "state")
         site = Site(plan, kit, states, torch.device("cpu"), 120, lambda message: None)
 
         def run():
-            with contextlib.closing(plan), contextlib.closing(states):
+            with contextlib.closing(states):
                 site.run()
 
         future = in_background(run)
