@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 
+from fedctl.components import Component
 from fedctl.errors import Problem, SpecError
 from fedctl.participant import Shard, seed_generators
 from fedctl.workload import DataSource, Workload, derive_seed
@@ -64,11 +65,12 @@ def whole(dataset: Any) -> Shard | None:
 class _Source:
     """One loader's datasets. Each of ``train`` and ``test`` is one dataset, or one for each client."""
 
-    def __init__(self, workload: Workload, source: DataSource, shared: bool) -> None:
+    def __init__(self, workload: Workload, source: DataSource, shared: bool, agreed: Mapping[Any, Any]) -> None:
         loader, partition, self._holdout = source
         self._workload = workload
         seed_generators(derive_seed(workload.seed, "data"), torch.device("cpu"))
-        loaded = loader.build()
+        options = agreed.get(loader.target, {})
+        loaded = loader.build(**{name: value for name, value in options.items() if loader.options.get(name) is None})
         if isinstance(loaded, tuple) and len(loaded) == 2:
             loaded = {"train": loaded[0], "test": loaded[1]}
         elif not (isinstance(loaded, Mapping) and "train" in loaded):
@@ -139,6 +141,12 @@ class _Source:
         return np.flatnonzero(self.sizes(held_out=True)).tolist() if self._holdout else []
 
 
+def _agreed(loaders: list[Component]) -> dict[Any, dict[str, Any]]:
+    """By loader, the options that its ``agree`` works out from all its sources together, such as a table's classes."""
+    targets: dict[Any, None] = dict.fromkeys(loader.target for loader in loaders if hasattr(loader.target, "agree"))
+    return {target: target.agree([each.options for each in loaders if each.target is target]) for target in targets}
+
+
 class FederatedData:
     """Every client's datasets, or at a real site ``only`` those of some, and the central ``test`` set."""
 
@@ -146,12 +154,13 @@ class FederatedData:
         self._names = names = workload.names
         own = {index: source for name, source in workload.own_data.items() if (index := names.find(name)) is not None}
         needs_shared = only is None or not only or any(index not in own for index in only)
-        self._shared = _Source(workload, workload.data, shared=True) if workload.data and needs_shared else None
-        self._own = {
-            i: _Source(workload, source, shared=False) for i, source in own.items() if only is None or i in only
-        }
+        shared = workload.data if needs_shared else None
+        own = {index: source for index, source in own.items() if only is None or index in only}
+        agreed = _agreed([source.loader for source in (shared, *own.values()) if source]) if own else {}
+        self._shared = _Source(workload, shared, True, agreed) if shared else None
+        self._own = {index: _Source(workload, source, False, agreed) for index, source in own.items()}
         self.test = self._shared.test if self._shared and isinstance(self._shared.test, Shard) else None
-        self.resolved = self._shared.resolved if self._shared else {}
+        self.resolved = self._shared.resolved if self._shared else next(iter(agreed.values()), {})
 
     def of(self, client: int) -> tuple[Shard | None, Shard | None]:
         """A client's training data, and its own test data."""

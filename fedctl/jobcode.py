@@ -118,6 +118,6 @@ def import_path(target: object) -> str:
     """The ``module:attribute`` that names a class, function or module."""
     if isinstance(target, ModuleType):
         return f"{public_name(target.__name__)}:"
-    if not hasattr(target, "__qualname__"):
+    if (name := getattr(target, "__qualname__", None)) is None:
         return f"{public_name(type(target).__module__)}:<{type(target).__qualname__} object>"
-    return f"{public_name(target.__module__)}:{target.__qualname__}"
+    return f"{public_name(target.__module__)}:{name}"

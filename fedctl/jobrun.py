@@ -1,7 +1,6 @@
 """One run of a job, from its directory to its summary."""
 
 import contextlib
-import copy
 import ctypes
 import platform
 import threading
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from fedctl.capture import capture, check_same_job, restore
 from fedctl.checkpoint import read_newest
-from fedctl.document import apply_settings, differences
+from fedctl.document import apply_settings
 from fedctl.errors import JobCancelledError, JobError, Problem, SpecError
 from fedctl.events import EventLog
 from fedctl.executor import ExecutorContext
@@ -138,8 +137,7 @@ class JobRun:
         with contextlib.ExitStack() as stack:
             stack.callback(self.abandon)
             stack.enter_context(single_threaded())
-            if self._damaged is not None:
-                directory.prepare_to_continue()
+            earlier_summary = None if self._damaged is None else directory.prepare_to_continue()
             log_path = directory.path / "events.jsonl"
             events = self.events = EventLog(log_path, self.label, plan.plugins, plan.workflow.confidential)
             stack.callback(events.close)
@@ -152,6 +150,8 @@ class JobRun:
             failure = _first(failure, _failure_of(lambda: plan.executor.close(completed=failure is None)))
             with contextlib.suppress(*([OSError] if failure else [])):
                 self._summarise(events, failure)
+                if earlier_summary and isinstance(failure, SpecError):  # a refused resume leaves the run as it was
+                    directory.write_json("summary.json", earlier_summary)
             if isinstance(failure, JobError):
                 failure.path = directory.path
             if failure is not None:
@@ -208,13 +208,7 @@ class JobRun:
         finally:
             if context.spare is not None:
                 context.spare.close()
-        written = copy.deepcopy(plan.document["data"])
-        apply_settings(plan.document, jsonable(setup.resolved))
-        if plan.workflow.confidential and (derived := list(differences(written, plan.document["data"], "data"))):
-            message = (
-                "would be worked out from the clients' data, which a private job must not reveal; give it yourself"
-            )
-            raise SpecError(Problem(problem.path, message) for problem in derived)
+        _write_resolved(plan, jsonable(setup.resolved))
         for level, message in setup.notes:
             events.emit("log", level=level, message=message)
         if setup.label_counts:
@@ -232,7 +226,8 @@ class JobRun:
     def _summarise(self, events: EventLog, failure: BaseException | None) -> None:
         cancelled = isinstance(failure, JobCancelledError | KeyboardInterrupt)
         history, session = self.directory.history, self._session
-        tally = vars(session.exchange.tally) if session and not self.plan.workflow.confidential else {}
+        tally = vars(session.exchange.tally) if session else {}
+        tasks = {outcome: tally.get(outcome, 0) for outcome in ("results", "failed", "lost", "empty")}
         summary: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "name": self.plan.spec.name,
@@ -242,7 +237,7 @@ class JobRun:
             "rounds": len(history),
             "metrics": history[-1]["metrics"] if history else {},
             "best": session and session.progress.goals.best,
-            "tasks": {outcome: tally.get(outcome, 0) for outcome in ("results", "failed", "lost", "empty")},
+            "tasks": None if self.plan.workflow.confidential else tasks,
             "versions": {
                 "fedctl": version("fedctl"),
                 "torch": str(torch.__version__),
@@ -261,6 +256,18 @@ class JobRun:
             for part in (session.progress, session.exchange, session.scheduler, session.shelf, session):
                 vars(part).clear()
         vars(events).pop("clock")
+
+
+def _write_resolved(plan: Plan, resolved: dict[str, Any]) -> None:
+    """Put the choices that the workers made into the document, so that running it repeats them."""
+    data = plan.document["data"]
+    written = data if isinstance(data, dict) else {}
+    derived = [path for path, value in resolved.items() if path.startswith("data.") and written.get(path[5:]) != value]
+    if plan.workflow.confidential and derived:
+        message = "would be worked out from the clients' data, which a private job must not reveal; give it yourself"
+        raise SpecError(Problem(path, message) for path in derived)
+    # Where each client writes its own whole entry there is no shared one to fill in.
+    apply_settings(plan.document, {path: value for path, value in resolved.items() if data or path not in derived})
 
 
 def _first(*failures: BaseException | None) -> BaseException | None:

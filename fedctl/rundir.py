@@ -100,11 +100,16 @@ class RunDirectory:
         text = json.dumps(value, indent=2) + "\n"
         write_atomically(self.path / name, lambda temporary: temporary.write_text(text, encoding="utf-8"))
 
-    def prepare_to_continue(self) -> None:
+    def prepare_to_continue(self) -> Any:
+        """Returns the summary, which it removes."""
+        summary = None
+        with contextlib.suppress(OSError, ValueError):
+            summary = json.loads((self.path / "summary.json").read_bytes())
         (self.path / "summary.json").unlink(missing_ok=True)
         with (self.path / "events.jsonl").open("ab+") as events:
             start = events.seek(max(0, events.seek(0, os.SEEK_END) - (1 << 20)))
             events.truncate(start + events.read().rfind(b"\n") + 1)  # drops a torn last line
+        return summary
 
     def append_history(self, line: dict[str, Any]) -> None:
         self._history_file.write(json.dumps(line).encode() + b"\n")

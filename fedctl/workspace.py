@@ -88,8 +88,9 @@ class Workspace:
                 current.update(original)
             else:
                 current[:] = original
-        for table in filter(None, self._empty_tables):
-            table.clear()
+        for table in self._empty_tables:
+            if table:
+                table.clear()
         for parameter, trainable in self._trainable:
             parameter.grad, parameter.requires_grad = None, trainable
         with torch.no_grad():

@@ -44,6 +44,17 @@ class AddOne:
         return model
 
 
+class Saved:
+    """Keeps each round's model."""
+
+    def __init__(self):
+        self.models = []
+
+    @fedctl.hookimpl
+    def save_model(self, model):
+        self.models.append(model.params.snapshot())
+
+
 def job(workers=0, **sections):
     """A one-weight job, run in the caller, with some sections replaced."""
     defaults = {"workflow": "fedavg", "clients": {"count": 2}, "model": Tensors, "trainer": AddOne}

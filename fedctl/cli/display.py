@@ -41,7 +41,7 @@ def describe_run(summary: Mapping[str, Any]) -> str:
     lines = [f"{summary['status']}: {rounds} round{'s' * (rounds != 1)} in {summary['elapsed']:.1f} s"]
     if metrics := format_metrics(summary["metrics"]):
         lines.append(f"metrics: {metrics}")
-    if tasks["failed"] or tasks["lost"]:
+    if tasks and (tasks["failed"] or tasks["lost"]):
         lines.append(f"tasks: {tasks['results']} gave results, {tasks['failed']} failed, {tasks['lost']} were lost")
     if summary["model"]:
         lines.append(f"model: {summary['model']}")

@@ -13,6 +13,7 @@ from fedctl.embedding.records import is_held, read_record, stored_result
 from fedctl.embedding.stream import EventStream, Feed, new_signal
 from fedctl.errors import JobCancelledError, JobError, SpecError
 from fedctl.jobrun import CRASHED, JobRun, Result, release_frames
+from fedctl.memory import trim_heap
 
 Status = Literal["queued", "running", "completed", "failed", "cancelled", "interrupted"]
 _GRACE_SECONDS = 2.0  # for a cancelled job to notice by itself
@@ -149,6 +150,7 @@ class LiveJob(Job):
         token = _current.set(self)
         self._outcome = outcome = self._outcome_of_run(max_seconds)
         _current.reset(token)
+        trim_heap()
         with self._lock:
             timers, self._timers = self._timers or [], None
         for timer in timers:

@@ -6,7 +6,7 @@ from torch import nn
 
 import fedctl
 from fedctl import FLModel
-from support import Tensors, job, timeless, trainer
+from support import Saved, Tensors, job, timeless, trainer
 
 
 class Mixed(nn.Module):
@@ -31,17 +31,6 @@ def add_number(model, client):
 def mixed_job(workflow, clients=3, dtype="float32", **sections):
     model = {"type": Mixed, "dtype": dtype}
     return job(workflow=workflow, clients={"count": clients}, model=model, trainer=trainer(add_number), **sections)
-
-
-class Saved:
-    """Keeps each round's model."""
-
-    def __init__(self):
-        self.models = []
-
-    @fedctl.hookimpl
-    def save_model(self, model):
-        self.models.append(model.params.snapshot())
 
 
 def replay(case, **options):

@@ -7,12 +7,12 @@ import dp_accounting
 import numpy as np
 import pytest
 import torch
-from algorithms_kit import Saved, assert_resumes_exactly, crash, mixed_job, problems
+from algorithms_kit import assert_resumes_exactly, crash, mixed_job, problems
 from torch import nn
 
 import fedctl
 from fedctl import FLModel
-from support import Tensors, digits_job, events, job, read_lines, trainer
+from support import Saved, Tensors, digits_job, events, job, read_lines, trainer
 
 
 def private(privacy=None, **options):

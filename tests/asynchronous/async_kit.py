@@ -4,7 +4,6 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-import fedctl
 from support import events
 
 

@@ -1,9 +1,9 @@
 import pytest
-from async_kit import Saves, TowardsTarget, sized, times
+from async_kit import TowardsTarget, sized, times
 
 import fedctl
 from fedctl import DiscountedMean, FLModel, Params
-from support import Tensors, assert_matches, events, job, vector_cases
+from support import Saved, Tensors, assert_matches, events, job, vector_cases
 
 
 def difference(update):
@@ -53,13 +53,13 @@ def test_appfl_fedbuff(case):
         "broadcast_manner": "after_aggregating",
     }
     delays = [number + 1 - size * step["base_version"] for number, step in enumerate(steps)]
-    clients, saves = {"names": names, "reply_delay": delays}, Saves()
+    clients, saves = {"names": names, "reply_delay": delays}, Saved()
     spec = job(workflow=workflow, clients=clients, model={"type": Tensors, **case["initial"]}, trainer=AddsItsDelta)
     run = fedctl.run(spec, plugins=[Script(), saves])
 
     used = steps[: size * num_rounds]
     assert [event["staleness"] for event in events(run.path, "result_received")] == [s["staleness"] for s in used]
-    for params, step in zip(saves.params, used[size - 1 :: size], strict=True):
+    for params, step in zip(saves.models, used[size - 1 :: size], strict=True):
         assert_matches(params, step["expected"], case)
 
 
@@ -97,7 +97,7 @@ def run_course(case, plugins):
 
 @vector_cases("federatedscope_course")
 def test_federatedscope_course(case):
-    saves, has_choice = Saves(), case["options"]["sample_client_num"] < len(case["clients"])
+    saves, has_choice = Saved(), case["options"]["sample_client_num"] < len(case["clients"])
     run = run_course(case, [saves, Picks(case["sampler_picks"])] if has_choice else [saves])
     dispatches, arrivals, aggregations = (
         [event for event in case["events"] if event["op"] == op] for op in ("dispatch", "arrive", "aggregate")
@@ -118,5 +118,5 @@ def test_federatedscope_course(case):
         (pytest.approx(e["time"]), f"site-{e['client']}", e["from_round"]) for e in arrivals
     ]
     assert times(run) == pytest.approx([event["time"] for event in aggregations])
-    for params, event in zip(saves.params, aggregations, strict=True):
+    for params, event in zip(saves.models, aggregations, strict=True):
         assert_matches(params, event["model"], case)

@@ -3,12 +3,12 @@ from collections import Counter
 
 import pytest
 import torch
-from async_kit import Mixed, MovesEverything, Saves, sent, sized, times
+from async_kit import Mixed, MovesEverything, sent, sized, times
 
 import fedctl
 from fedctl import FLModel, Layout, Params
 from fedctl_plugins.crdt import RoundAverage
-from support import Tensors, assert_matches, events, job, trainer, vector_cases
+from support import Saved, Tensors, assert_matches, events, job, trainer, vector_cases
 
 
 @vector_cases("federer_fedcrdt")
@@ -79,9 +79,9 @@ RETURNS_ITS_NUMBER = {"trainer": trainer(lambda model, client: FLModel(params={"
 
 @pytest.mark.parametrize(("max_age", "last"), [(None, 7.5), (2, 7.5), (1, 7)])
 def test_a_late_upload_revises_its_own_round_unless_that_is_too_old(max_age, last):
-    saves = Saves()
+    saves = Saved()
     fedcrdt([1, 2.5], RETURNS_ITS_NUMBER, [saves], num_rounds=3, alpha=0.5, max_age=max_age)
-    assert [params["w"].item() for params in saves.params] == [4, 6, last]
+    assert [params["w"].item() for params in saves.models] == [4, 6, last]
 
 
 def test_a_round_asks_the_idle_clients_and_ends_at_its_fraction():

@@ -11,7 +11,7 @@ import torch
 
 import fedctl
 from fedctl import JobSpec, SpecError
-from support import DIGITS_JOB, cli, digits_job, job, write_job
+from support import DIGITS_JOB, cli, digits_job, job, trainer, write_job
 
 
 def problems(spec, **options):
@@ -103,8 +103,8 @@ def test_settings():
 
 
 def test_a_job_built_in_python_runs_from_json_in_a_new_process():
-    trainer = {"type": "supervised", "optimizer": {"type": torch.optim.AdamW, "betas": (0.8, 0.9)}}
-    spec = JobSpec(**{**DIGITS_JOB, "trainer": trainer})
+    adamw = {"type": "supervised", "optimizer": {"type": torch.optim.AdamW, "betas": (0.8, 0.9)}}
+    spec = JobSpec(**{**DIGITS_JOB, "trainer": adamw})
     expected = fedctl.run(spec, set={"executor.workers": 0})
     Path("job.json").write_text(spec.model_dump_json())
     assert cli("run", "job.json", "--output", "again").returncode == 0
@@ -159,3 +159,19 @@ def test_modules_beside_the_job_are_its_own_and_always_fresh(workers):
         assert fedctl.run(path).model.params["w"].item() == 100 + 5 * step
     assert sys.path == path_before
     assert not [name for name in sys.modules if name.endswith(("nets", "parts.local")) and "torch" not in name]
+
+
+def test_sites_with_a_table_each_agree_on_its_classes():
+    Path("a.csv").write_text("x,label\n1,cat\n2,dog\n")
+    Path("b.csv").write_text("x,label\n3,dog\n4,emu\n")
+    config = {f"site-{i}": {"data": {"path": f"{name}.csv"}} for i, name in enumerate("ab", 1)}
+    labels = {}
+
+    def train(model, client):
+        labels[client.name] = client.data.tensors[1].tolist()
+        return model
+
+    spec = job(data={"type": "table", "label": "label"}, clients={"count": 2, "config": config}, trainer=trainer(train))
+    written = json.loads((fedctl.run(spec).path / "job.json").read_text())
+    assert labels == {"site-1": [0, 1], "site-2": [1, 2]}
+    assert written["data"]["classes"] == ["cat", "dog", "emu"]

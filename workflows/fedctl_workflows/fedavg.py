@@ -59,7 +59,7 @@ class FedAvg(ModelController):
                 model.params = self._optimizer.step(model.params, delta, self.state.setdefault("optimizer", {}))
             else:
                 model.params = combined.params
-            model.metrics = combined.metrics if private else None
+            model.metrics = combined.metrics
             self.save_model(model)
         if private:
             private.settle(model)

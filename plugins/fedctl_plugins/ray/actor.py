@@ -1,8 +1,6 @@
 """The inside of a Ray actor."""
 
 import functools
-import os
-import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -36,8 +34,7 @@ class Actor:
         try:
             node = ray.get_runtime_context()
             code = folder.arrive(Path(node.get_temp_dir(), node.get_session_name()))  # beside the cluster's logs
-            os.chdir(code.base)
-            sys.path.append(str(code.base))
+            code.enter()
             workload = unship(shipped, code)
             folder.relocate(workload, code)
         except Exception as error:

@@ -2,12 +2,13 @@
 
 import contextlib
 import queue
+from collections.abc import Iterator
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from fedctl import Arena, Backlog, Executor, ExecutorContext, Outcome, Problem, Setup, SpecError, Task
+from fedctl import Arena, Backlog, Executor, ExecutorContext, Outcome, Plan, Problem, Setup, SpecError, Task
 
 from .connection import connected, import_ray, split_address
 from .folder import JobFolder
@@ -63,6 +64,10 @@ class RayExecutor(Executor):
         except ValueError as error:
             problems.append(Problem("address", str(error)))
         return problems
+
+    def check_job(self, plan: Plan) -> Iterator[Problem]:
+        if self.files and not plan.workload.code.trusted:
+            yield Problem("executor.files", "sends files by pattern, which this host does not allow")
 
     def start(self, context: ExecutorContext) -> Setup:
         ray = import_ray()

@@ -44,7 +44,7 @@ class JobFolder:
         for name, content in self.files.items():
             (copy / name).parent.mkdir(parents=True, exist_ok=True)
             (copy / name).write_bytes(content)
-        return JobCode(copy, self.code.package)
+        return JobCode(copy, self.code.package, self.code.trusted)
 
     def relocate(self, workload: Workload, code: JobCode) -> None:
         """Point the workload at the copy, wherever it names something that was sent."""
