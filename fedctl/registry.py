@@ -1,5 +1,6 @@
 """The components on offer, found through the entry-point group ``fedctl``."""
 
+import functools
 import pkgutil
 from collections import defaultdict
 from collections.abc import Iterator
@@ -57,8 +58,10 @@ class Registry:
         self._origin = "fedctl"
         self.failures: list[str] = []
         self.add("executor", "local", "fedctl.local.executor:LocalExecutor")
+        # A distribution parses its metadata each time that it is asked its name.
+        name_of = functools.cache(lambda distribution: distribution.name)
         for entry_point in sorted(entry_points(group="fedctl"), key=lambda point: point.name):
-            origin = entry_point.dist.name if entry_point.dist else entry_point.value
+            origin = name_of(entry_point.dist) if entry_point.dist else entry_point.value
             try:
                 self._discover(entry_point, origin)
             except (Exception, SystemExit) as error:

@@ -92,12 +92,12 @@ class Runtime:
         sizes = np.zeros(1, dtype=np.int64) if setup.num_samples is None else setup.num_samples
         for name, trainer in self._trainers.items():
             index = self.workload.names.find(name) if name else (self._only or [int(sizes.argmax())])[0]
-            if hasattr(trainer, "prepare") and (self._only is None or index in self._only):
+            if hasattr(trainer, "prepare_job") and (self._only is None or index in self._only):
                 # Private memory: what the trainer keeps of it may be inherited by several workers.
                 model = FLModel(params=setup.params.to(self.device), current_round=0)
                 client = self.client_for(Task(-1, "prepare", index, model, derive_seed(self.workload.seed, "prepare")))
                 client.reseed()
-                resolved = trainer.prepare(model.snapshot(), client, sizes) or {}
+                resolved = trainer.prepare_job(model.snapshot(), client, sizes) or {}
                 if name is None:
                     setup.resolved |= {f"trainer.{option}": value for option, value in resolved.items()}
                     setup.notes += client.notes
@@ -106,7 +106,7 @@ class Runtime:
         module = build_module(self.workload, name)
         weights = self.workload.weights if name is None else None
         params = initial_params(module, weights, getattr(self._trainers.get(None), "local_keys", ()), self.allocator)
-        if name is None and (params.nbytes < _KEEP_MODULE_BELOW or hasattr(self._trainers.get(None), "prepare")):
+        if name is None and (params.nbytes < _KEEP_MODULE_BELOW or hasattr(self._trainers.get(None), "prepare_job")):
             self._workspace = Workspace(module, self.device)
         return params
 

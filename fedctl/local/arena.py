@@ -1,4 +1,4 @@
-"""Shared memory: one nameless file that every process of a job maps, and from which each pools its own blocks.
+"""Shared memory: one nameless file that every process of a job maps, cut into pooled blocks.
 
 A nameless file cannot outlive its processes, and is not bound by the size of ``/dev/shm``.
 """
@@ -59,6 +59,17 @@ class Arena:
             free = self._free[size]
             return SharedBlock(self, free.pop() if free else self._carve(size), free.append)
 
+    def adopt(self, address: Address) -> SharedBlock:
+        """A block that another process has given to this one, and that joins this pool when it is let go."""
+        with self._lock:
+            return SharedBlock(self, address, self._free[address[3]].append)
+
+    def spare(self, size: int, most: int) -> list[Address]:
+        """Take free blocks out of the pool, to give to another process."""
+        with self._lock:
+            free = self._free[size]
+            return [free.pop() for _ in range(min(most, len(free)))]
+
     def _carve(self, size: int) -> Address:
         if self._used + size > self._segment[1]:
             length = -(-max(size, self._total, _FIRST_SEGMENT) // _FIRST_SEGMENT) * _FIRST_SEGMENT
@@ -78,7 +89,7 @@ class Arena:
             self._mappings[start] = mmap.mmap(self.descriptor, length, offset=start)
         return self._mappings[start]
 
-    def give_back(self, address: Address) -> None:
+    def _give_back(self, address: Address) -> None:
         """Return a block's whole pages to the system, where it can take them."""
         start, _, offset, size = address
         first, last = -(-offset // mmap.PAGESIZE) * mmap.PAGESIZE, (offset + size) // mmap.PAGESIZE * mmap.PAGESIZE
@@ -90,7 +101,7 @@ class Arena:
         with self._lock:
             for free in self._free.values():
                 for address in list(free):
-                    self.give_back(address)
+                    self._give_back(address)
 
     def close(self) -> None:
         with self._lock:

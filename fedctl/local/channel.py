@@ -1,13 +1,14 @@
 """Messages between the host and one of its own workers. Tensors go as addresses in the arena, never as bytes.
 
-The host lends its memory for the length of a request. A worker gives its memory away, and gets it back later.
+The host lends its memory for the length of a request. A worker gives its results' memory away, and is repaid in
+whichever blocks are free, so that a job needs no more of them than are ever in use at once.
 """
 
 import io
 import pickle
 import threading
 import weakref
-from collections.abc import Callable
+from collections import Counter
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -25,7 +26,6 @@ receiving = threading.local()
 class Channel:
     def __init__(self, connection: Connection, arena: Arena) -> None:
         self.connection, self.arena = connection, arena
-        self.sent: dict[Address, Store] = {}  # kept alive until the other side is done with them
         self._layouts_sent: dict[Layout, int] = {}
         self._layouts_received: dict[int, Layout] = {}
 
@@ -74,12 +74,14 @@ class Channel:
         if not self.can_send(store):
             store = store.copy(self.arena)
         assert isinstance(store.block, SharedBlock)
-        if not store.borrowed:
-            self.sent[store.block.address] = store
+        self.part_with(store, store.block)
         return _store, (store.block.address, store.groups, store.version)
 
     def can_send(self, store: Store) -> bool:
         return isinstance(store.block, SharedBlock) and store.block.arena is self.arena
+
+    def part_with(self, store: Store, block: SharedBlock) -> None:
+        raise NotImplementedError
 
     def attach(self, address: Address, groups: tuple[Group, ...], version: int) -> Store:
         raise NotImplementedError
@@ -88,11 +90,17 @@ class Channel:
 class HostChannel(Channel):
     def __init__(self, connection: Connection, arena: Arena) -> None:
         super().__init__(connection, arena)
-        self.returned: list[Address] = []
-        self.release: Callable[[Address], None] = self.returned.append
+        self.lent: dict[Address, Store] = {}  # kept alive until the worker has answered
+        self.given: Counter[int] = Counter()  # the blocks that came with the last reply, by size
+
+    def part_with(self, store: Store, block: SharedBlock) -> None:
+        self.lent[block.address] = store
 
     def attach(self, address: Address, groups: tuple[Group, ...], version: int) -> Store:
-        return self.sent.get(address) or Store(groups, self.arena, SharedBlock(self.arena, address, self.release))
+        if address in self.lent:
+            return self.lent[address]
+        self.given[address[3]] += 1
+        return Store(groups, self.arena, self.arena.adopt(address))
 
 
 class WorkerChannel(Channel):
@@ -102,6 +110,9 @@ class WorkerChannel(Channel):
 
     def can_send(self, store: Store) -> bool:
         return store.borrowed or (super().can_send(store) and len(store.owners) <= 1)
+
+    def part_with(self, store: Store, block: SharedBlock) -> None:
+        block.release = None
 
     def attach(self, address: Address, groups: tuple[Group, ...], version: int) -> Store:
         store = Store(groups, self.arena, SharedBlock(self.arena, address, None), borrowed=True)

@@ -132,11 +132,8 @@ class Pool:
                     worker.send(taken)
 
     def _read(self, worker: WorkerHandle) -> list[Outcome]:
-        channel = worker.channel
-        # No process will reuse the memory of a worker's first message, which holds the initial model.
-        channel.release = channel.returned.append if worker.ready else self.arena.give_back
         try:
-            message: Any = worker.receive() if worker.ready else channel.receive()
+            message: Any = worker.receive() if worker.ready else worker.channel.receive()
         except (EOFError, OSError):
             return self._bury(worker)
         if not worker.ready:

@@ -86,9 +86,9 @@ def _live(connection: Connection, lifeline: int, children: list[int]) -> None:
 
 
 def _answer(channel: WorkerChannel, runtime: Runtime) -> bytes:
-    returned, cohorts, clean = channel.receive()
-    for address in returned:
-        del channel.sent[address]
+    repaid, cohorts, clean = channel.receive()
+    for address in repaid:
+        channel.arena.adopt(address)
     if clean:
         cleanup_memory(cuda_empty_cache=True)
         channel.arena.trim()

@@ -121,7 +121,8 @@ class _Checks:
 
 
 def _tasks(job: Job) -> Any:
-    return json.loads((job.path / "summary.json").read_bytes())["tasks"]
+    """A confidential job does not tell, so it counts as having had neither."""
+    return json.loads((job.path / "summary.json").read_bytes())["tasks"] or {"results": 0, "lost": 0}
 
 
 class _CancelAfter:

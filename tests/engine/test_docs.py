@@ -33,3 +33,8 @@ def test_links_between_pages_lead_somewhere():
     for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for target in re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_readmes_job_learns():
+    result = fedctl.run(json.loads(blocks("README.md", "json")[0]), set={"executor.workers": 0})
+    assert result.metrics["test_accuracy"] > 0.85

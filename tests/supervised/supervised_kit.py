@@ -37,7 +37,7 @@ class Federation:
         local = [name for name in tensors if any(fnmatch.fnmatch(name, key) for key in self.trainer.local_keys)]
         self.params = Params.pack(Layout.of_module(self.module, local), tensors, allocator_for(CPU))
         sample = self.client(int(np.argmax(sizes)), self.params)
-        self.resolved = self.trainer.prepare(FLModel(params=self.params), sample, np.array(sizes))
+        self.resolved = self.trainer.prepare_job(FLModel(params=self.params), sample, np.array(sizes))
         self.notes = [message for _, message in sample.notes]
 
     @property

@@ -1,5 +1,6 @@
 """Every kind of model either gives the ordinary loop's result when stacked, or says why it is not stacked."""
 
+import gc
 import itertools
 import random
 import time
@@ -12,8 +13,10 @@ from supervised_kit import Federation, assert_same, assert_stacks, labelled, pai
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
+import fedctl
 from fedctl import Component
 from fedctl_plugins.supervised.losses import BinaryCrossEntropy, CrossEntropy
+from support import digits_job
 
 
 class Net(nn.Module):
@@ -246,7 +249,7 @@ def test_gradient_hooks_on_parameters_are_not_lost():
     federation.module[0].weight.register_hook(torch.zeros_like)
     trainer = type(federation.trainer)()
     client = federation.client(0, federation.params)
-    assert trainer.prepare(federation.train()[0], client, np.array([14])) == {"cohort": 1}
+    assert trainer.prepare_job(federation.train()[0], client, np.array([14])) == {"cohort": 1}
     assert "hooks" in client.notes[0][1]
 
 
@@ -346,3 +349,14 @@ def test_autocast():
     exact, rounded = (Federation(nn.Linear(6, 4), VECTORS, autocast=flag) for flag in (False, True))
     rounded.params = exact.params
     assert exact.train()[0].params != rounded.train()[0].params
+
+
+def test_a_collection_during_the_proof_does_not_change_the_bits():
+    expected, thresholds = fedctl.run(digits_job()).model.params, gc.get_threshold()
+    gc.callbacks.append(lambda phase, info: time.perf_counter())
+    gc.set_threshold(10, 10**6, 10**6)
+    try:
+        assert fedctl.run(digits_job()).model.params == expected
+    finally:
+        gc.callbacks.pop()
+        gc.set_threshold(*thresholds)

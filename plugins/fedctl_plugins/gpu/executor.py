@@ -25,7 +25,7 @@ class GpuExecutor(LocalExecutor):
         devices: Annotated[list[DeviceName | NonNegativeInt], Field(min_length=1)] | None = None,
         ipc: bool = True,
     ) -> None:
-        super().__init__()
+        super().__init__(len(devices) if devices else "auto")
         self._names, self._ipc = devices, ipc
 
     def start(self, context: ExecutorContext) -> Setup:

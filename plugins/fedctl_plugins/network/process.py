@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import sys
 import threading
 from collections.abc import Mapping
 from pathlib import Path
@@ -33,8 +32,7 @@ def run_site(
         contextlib.closing(States((state or kit.folder / "state").resolve())) as states,
     ):
         # As in a worker, so that the job's code behaves as it did in simulation.
-        os.chdir(plan.workload.code.base)
-        sys.path.append(str(plan.workload.code.base))
+        plan.workload.code.enter()
         if is_loopback(plan.document["executor"]["address"]) and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(1)  # the server and the other sites share these cores
         try:

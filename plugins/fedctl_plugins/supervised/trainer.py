@@ -89,7 +89,7 @@ class Supervised:
         self._stacker: Stacker | None = None
         self._reported: set[str] = set()
 
-    def prepare(self, model: FLModel, client: Client, shard_sizes: NDArray[np.int64]) -> dict[str, Any]:
+    def prepare_job(self, model: FLModel, client: Client, shard_sizes: NDArray[np.int64]) -> dict[str, Any]:
         """Decide whether clients are stacked, and how many. Returns the resolved options."""
         _keep_freed_memory()
         self._recipe.objective.move_to(client.device)

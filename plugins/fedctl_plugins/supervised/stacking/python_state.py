@@ -1,6 +1,7 @@
 """Finds out whether a training step changes Python state, which a recording of it would leave frozen."""
 
 import functools
+import gc
 import itertools
 import logging
 import random
@@ -52,11 +53,15 @@ class StateWatch:
     def following_code(self) -> Iterator[None]:
         """Learn which functions run, for later uses of `unchanged`."""
         profiler: Any = sys.getprofile()
+        collecting = gc.isenabled()
+        gc.disable()  # a collection runs other people's callbacks and finalisers, which are no part of the step
         sys.setprofile(self._notice)
         try:
             yield
         finally:
             sys.setprofile(profiler if callable(profiler) else None)
+            if collecting:
+                gc.enable()
             if hasattr(profiler, "enable"):
                 profiler.enable()
         if self._unrepeatable:
