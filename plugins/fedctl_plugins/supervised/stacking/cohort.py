@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from .compiler import Compiler
 from .cost import ShortBatches, check_size, stack_width, step_bytes
 from .feed import Move, feed, runs_user_code
 from .graph import UnstackableError
+from .lookahead import LEAST_STEPS, WINDOW_ROWS
 from .replay import Replayer
 from .streams import Stream
 from .updates import Update, extra_copies, is_stackable, update_key
@@ -61,7 +62,7 @@ class Stacker:
             self._space = Workspace(self._compiler, self._layout, self._width)
         self._replayer = Replayer(device)
         self._streams = [Stream(device) for _ in range(self._width)]
-        self._steps: dict[tuple[str, int, int, int, bool], tuple[Step, list[Tensor], Tensor]] = {}
+        self._steps: dict[tuple[str, int, int, int, int, bool], tuple[Step, list[Tensor], Tensor]] = {}
 
     @cached_property
     def _space(self) -> Workspace:
@@ -94,8 +95,8 @@ class Stacker:
             members = list(alike)
             updates += [Update(space, members, len(updates), self._compiler.trained)] * len(members)
 
-        moves = list(self._moves(turns, updates))
-        if (largest := max(move.batch_size for move in moves)) > space.batch_capacity:
+        moves = list(self._joined(self._moves(turns, updates), turns, updates))
+        if (largest := max(move.batch_size * move.steps for move in moves)) > space.batch_capacity:
             space.reserve(largest)
             self._steps.clear()
         steps = [self._step(move, turns[move.start].recipe, updates[move.start].sink) for move in moves]
@@ -108,7 +109,7 @@ class Stacker:
         space.losses.zero_()
         fed = feed(turns, moves, [place for _, place, _ in steps], self._compiler, self._streams)
         with torch.inference_mode():
-            for (number, start, stop, batch_size), (step, _, loss_sums) in zip(fed, steps, strict=True):
+            for (number, start, stop, batch_size, _), (step, _, loss_sums) in zip(fed, steps, strict=True):
                 losses = updates[start].apply(step, start, stop, number)
                 loss_sums.add_(losses, alpha=self._objective.weight(batch_size))
         while self._replayer.notes:
@@ -143,21 +144,41 @@ class Stacker:
                     yield from (Move(number, row, row + 1, size) for row in range(start, stop))
                 start = stop
 
+    def _joined(self, moves: Iterator[Move], turns: Sequence[Turn], updates: Sequence[Update]) -> Iterator[Move]:
+        """Runs of moves of one shape, as windows of several steps wherever `lookahead` applies."""
+        # Reading ahead would reorder the draws of the dataset and the model.
+        may_read_ahead = not (self._compiler.draws_random_numbers and runs_user_code(turns))
+        for (start, stop, size), alike in groupby(moves, lambda move: move[1:4]):
+            run = list(alike)
+            windows = -(-len(run) // max(1, WINDOW_ROWS // size))
+            is_worthwhile = len(run) // windows >= LEAST_STEPS and size == turns[start].recipe.batch_size
+            if is_worthwhile and may_read_ahead and updates[start].is_plain_sgd and self._looks_ahead(stop - start, size):
+                for first, last in pairwise(len(run) * window // windows for window in range(windows + 1)):
+                    yield run[first]._replace(steps=last - first)
+            else:
+                yield from run
+
+    def _looks_ahead(self, members: int, batch_size: int) -> bool:
+        try:
+            return bool(self._compiler.input_layer(batch_size) and self._compiler.program(members, batch_size, True))
+        except UnstackableError:
+            return False
+
     def _is_recorded(self, batch_size: int, recipe: Recipe) -> bool:
         return batch_size == recipe.batch_size or batch_size in self._short.recorded
 
     def _step(self, move: Move, recipe: Recipe, sink: str) -> tuple[Step, list[Tensor], Tensor]:
         """A move's step, where its examples go, and where its losses are summed."""
-        _, start, stop, size = move
+        _, start, stop, size, steps = move
         is_recorded = self._is_recorded(size, recipe)
-        key = sink, start, stop, size, is_recorded
+        key = sink, start, stop, size, steps, is_recorded
         if key not in self._steps:
             space, compiler, members = self._space, self._compiler, stop - start
-            program = compiler.program(members, size) if is_recorded else compiler.unrecorded
-            place = space.batch(members, size)
+            program = compiler.program(members, size, steps > 1) if is_recorded else compiler.unrecorded
+            place = space.batch(members, size * steps)
             state, sinks = [tensor[start:stop] for tensor in space.state.values()], space.rows(sink, start, stop)
             inputs = [*state, *(tensor.detach() for tensor in compiler.frozen.values())]
-            inputs += [tensor.unflatten(0, (members, size)) for tensor in place]
+            inputs += [tensor.unflatten(0, (members, size * steps)) for tensor in place]
             step = program(inputs, sinks, self._streams[start:stop])
             if is_recorded and not compiler.draws_random_numbers:  # a graph cannot follow each member's generator
                 step = self._replayer.wrap(step, state if sink == "weights" else state + sinks)

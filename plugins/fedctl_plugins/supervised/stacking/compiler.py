@@ -12,6 +12,7 @@ from ..objective import Objective
 from ..trees import leaves, substitute
 from .codegen import Program, Step, accumulate, generate
 from .graph import Graph, UnstackableError
+from .lookahead import InputLayer, find_input_layer
 from .python_state import StateWatch
 from .recording import EscapeGuard, Recorder, is_random
 from .rules import RULES
@@ -48,7 +49,8 @@ class Compiler:
         self._base = [_perturbed(tensor) for tensor in self.state.values()]
         self._watch = StateWatch(model=self._module, loss=objective.loss)
         self._graphs: dict[int, Graph] = {}
-        self._programs: dict[tuple[int, int], Program | str] = {}
+        self._programs: dict[tuple[int, int, bool], Program | str] = {}
+        self._input_layers: dict[int, InputLayer | None] = {}
         self.trained: list[str] = []
         self.draws_random_numbers = False
 
@@ -58,8 +60,15 @@ class Compiler:
             self._graphs[batch_size] = self._record(batch_size)
         return self._graphs[batch_size]
 
-    def program(self, members: int, batch_size: int) -> Program:
-        shape = members, batch_size
+    def input_layer(self, batch_size: int) -> InputLayer | None:
+        """The layer that lets a program take several steps at once, if there is one."""
+        if batch_size not in self._input_layers:
+            graph, batch = self.graph(batch_size), len(self.state) + len(self.frozen)
+            self._input_layers[batch_size] = find_input_layer(graph, len(self._parameters), batch)
+        return self._input_layers[batch_size]
+
+    def program(self, members: int, batch_size: int, looks_ahead: bool = False) -> Program:
+        shape = members, batch_size, looks_ahead
         if shape not in self._programs:
             try:
                 self._programs[shape] = self._compile(*shape)
@@ -127,8 +136,9 @@ class Compiler:
         self.draws_random_numbers = is_drawing
         return graph
 
-    def _compile(self, members: int, batch_size: int) -> Program:
-        graph = self.graph(batch_size)
+    def _compile(self, members: int, batch_size: int, looks_ahead: bool) -> Program:
+        layer = self.input_layer(batch_size) if looks_ahead else None
+        graph = layer.graph if layer else self.graph(batch_size)
         # Members differ from each other and from the recording, in weights, examples and seed.
         variants = range(1, members + 1)
         batches = zip(*(leaves(self._batch(variant, batch_size)) for variant in variants), strict=True)
@@ -142,7 +152,9 @@ class Compiler:
 
         fill()
         examples = [*inputs[: len(inputs) - len(batch)], *(tensor.clone() for tensor in batch)]
+        examples += [state[0].new_zeros(members, *value.shape) for value in graph.inputs[len(examples) :]]
         program = generate(vectorize(graph, examples, members), len(self._parameters))
+        program = layer.windowed(program) if layer else program
         fill()
         stacked = dict(zip(self.state, state, strict=True))
         gradients = {name: torch.empty_like(stacked[name]) for name in self.trained}

@@ -20,12 +20,13 @@ _BATCHES_AHEAD = 8
 
 
 class Move(NamedTuple):
-    """Step `number` of the members in rows `start` to `stop`, whose batches have the same size."""
+    """`steps` steps from `number` on, of the members in rows `start` to `stop`, whose batches have the same size."""
 
     number: int
     start: int
     stop: int
     batch_size: int
+    steps: int = 1
 
 
 def runs_user_code(turns: Sequence[Turn]) -> bool:
@@ -62,7 +63,14 @@ def _drawing_from(stream: Stream, loader: Iterator[Any], ahead: int) -> Iterator
 def _all_at_once(
     tensors: Sequence[Tensor], turns: Sequence[Turn], moves: Sequence[Move], places: Places
 ) -> Iterator[Move]:
-    rows = np.concatenate([turn.batches[move.number] for move in moves for turn in turns[move.start : move.stop]])
+    rows = np.concatenate(
+        [
+            batch
+            for move in moves
+            for turn in turns[move.start : move.stop]
+            for batch in turn.batches[move.number : move.number + move.steps]
+        ]
+    )
     indices = torch.from_numpy(rows).to(tensors[0].device).split_with_sizes([place[0].shape[0] for place in places])
     is_in_reach = tensors[0].device == places[0][0].device
     for move, index, place in zip(moves, indices, places, strict=True):
@@ -76,7 +84,7 @@ def _all_at_once(
 
 def _member_by_member(loaders: list[Iterator[Any]], moves: Sequence[Move], places: Places, form: Any) -> Iterator[Move]:
     for move, place in zip(moves, places, strict=True):
-        batches = [next(loader) for loader in loaders[move.start : move.stop]]
+        batches = [batch for loader in loaders[move.start : move.stop] for batch in islice(loader, move.steps)]
         for batch in batches:
             _check_form(batch, form)
         for target, parts in zip(place, zip(*map(leaves, batches), strict=True), strict=True):

@@ -32,11 +32,19 @@ def suits_onednn(call: Call) -> bool:
 
 def onednn_product(*operands: Tensor) -> Tensor:
     """The stacked form of `mm` or `addmm`."""
-    products = [
-        torch.ops.mkldnn._linear_pointwise(x, weight.T, bias[0] if bias else None, "none", [], "")
-        for *bias, x, weight in zip(*operands, strict=True)
-    ]
+    products = [_linear(x, weight, *bias) for *bias, x, weight in zip(*operands, strict=True)]
     return products[0].unsqueeze(0) if len(products) == 1 else torch.stack(products)
+
+
+def matrix_product(x: Tensor, weight: Tensor) -> Tensor:
+    """For a contiguous `x` on the CPU, and a `weight` that is contiguous or the transpose of that."""
+    is_large = x.dtype is torch.float32 and 2 * x.numel() * weight.shape[1] >= _LEAST_MULTIPLICATIONS
+    return _linear(x, weight) if is_large and _mkl_is_slow() else torch.mm(x, weight)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight.T, bias, "none", [], "")
+    return product
 
 
 @cache

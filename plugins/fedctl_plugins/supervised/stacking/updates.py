@@ -26,6 +26,11 @@ def extra_copies(recipe: Recipe) -> int:
     return (_sink(recipe) == "gradients") + (2 if moments is None else len(moments)) + bool(recipe.proximal_mu)
 
 
+def is_plain_sgd(recipe: Recipe) -> bool:
+    """Whether a step adds nothing to the weights but their scaled gradient."""
+    return _sink(recipe) == "weights" and not recipe.proximal_mu and not recipe.optimizer_options["weight_decay"]
+
+
 def update_key(turn: Turn) -> tuple[str, float, bool]:
     """Members with equal keys can share an `Update`."""
     return turn.recipe.update_rule, turn.lr_factor, turn.control is not None
@@ -43,6 +48,7 @@ class Update:
         self._optimizers: dict[int, torch.optim.Optimizer] = {}
         self._moments = _moments(self._recipe)
         self.sink = _sink(self._recipe)
+        self.is_plain_sgd = is_plain_sgd(self._recipe) and not self._corrects
 
         if self._recipe.proximal_mu:
             torch._foreach_copy_(space.rows("anchors", start, stop), space.rows("weights", start, stop))
