@@ -24,7 +24,7 @@ class Backlog:
 
     def __init__(self) -> None:
         self._heap: list[tuple[float, int, Queued]] = []
-        self._wanted: set[int] = set()
+        self._wanted: dict[int, Queued] = {}  # by task
         self._numbers = itertools.count()
         self.resident = False  # from the Setup
         self._homes: dict[int | None, Hashable] = {}
@@ -37,11 +37,13 @@ class Backlog:
         self._push(Queued(priority, next(self._numbers), cohort))
 
     def _push(self, queued: Queued) -> None:
-        self._wanted.update(task.id for task in queued.cohort)
+        self._wanted.update((task.id, queued) for task in queued.cohort)
         heapq.heappush(self._heap, (queued.priority, queued.number, queued))
 
     def discard(self, task: int) -> None:
-        self._wanted.discard(task)
+        queued = self._wanted.pop(task, None)
+        if queued is not None and not any(member.id in self._wanted for member in queued.cohort):
+            queued.cohort = []  # lets its models go, however long it takes to reach the top of the heap
 
     def take(self, most: int = 1, worker: Hashable = None) -> list[Queued]:
         """Up to ``most`` cohorts that are still wanted. One that has lost a worker before goes alone.
@@ -53,12 +55,14 @@ class Backlog:
             if taken and (taken[0].attempts or heap[0][2].attempts):
                 break
             entry = heapq.heappop(heap)
-            queued, client = entry[2], entry[2].cohort[0].client
-            ids = [task.id for task in queued.cohort]
+            if not (queued := entry[2]).cohort:
+                continue
+            client = queued.cohort[0].client
             if self.resident and client is not None and (home := self._homes.setdefault(client, worker)) != worker:
                 heapq.heappush(self._reserved[home], entry)
-            elif not self._wanted.isdisjoint(ids):
-                self._wanted.difference_update(ids)
+            else:
+                for task in queued.cohort:
+                    self._wanted.pop(task.id, None)
                 taken.append(queued)
         return taken
 

@@ -62,6 +62,14 @@ def whole(dataset: Any) -> Shard | None:
     return Shard(dataset, np.arange(len(dataset), dtype=np.int64))
 
 
+def _is_split_in_two(loaded: Any) -> bool:
+    """What ``random_split`` returns, which could as well be two clients' data."""
+    match loaded:
+        case [Subset() as first, Subset() as second] if isinstance(loaded, list):
+            return first.dataset is second.dataset and len(first) != len(second)
+    return False
+
+
 class _Source:
     """One loader's datasets. Each of ``train`` and ``test`` is one dataset, or one for each client."""
 
@@ -71,10 +79,15 @@ class _Source:
         seed_generators(derive_seed(workload.seed, "data"), torch.device("cpu"))
         options = agreed.get(loader.target, {})
         loaded = loader.build(**{name: value for name, value in options.items() if loader.options.get(name) is None})
+        if _is_split_in_two(loaded):
+            message = "gave a list of two unequal parts of one dataset: return a tuple for (train, test), or a dict"
+            raise SpecError([Problem("data", f"{message} by client name")])
         if isinstance(loaded, tuple) and len(loaded) == 2:
             loaded = {"train": loaded[0], "test": loaded[1]}
         elif not (isinstance(loaded, Mapping) and "train" in loaded):
             loaded = {"train": loaded}
+        if unknown := loaded.keys() - {"train", "test", "resolved"}:
+            raise SpecError([Problem("data", f"gave {sorted(unknown)}, but only 'train' and 'test' would be used")])
         if isinstance(loaded["train"], torch.Tensor | np.ndarray):
             raise SpecError([Problem("data", "expected datasets, not arrays: wrap them in a TensorDataset")])
         self.resolved: Mapping[str, Any] = loaded.get("resolved", {})

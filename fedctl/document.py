@@ -75,10 +75,10 @@ def copied(value: Any, problems: list[Problem], path: str = "", depth: int = 0) 
         return {key: copied(item, problems, join(path, key), depth + 1) for key, item in value.items()}
     if isinstance(value, list):
         return [
-            copied(item, problems, join(path, i), depth + 1) if isinstance(item, list | Mapping) else item
+            item if type(item) in (int, float, str) else copied(item, problems, join(path, i), depth + 1)
             for i, item in enumerate(value)
         ]
-    return value
+    return value.item() if type(value).__module__ == "numpy" and getattr(value, "shape", None) == () else value
 
 
 def parse_settings(texts: Iterable[str]) -> dict[str, Any]:

@@ -11,12 +11,13 @@ from fedctl.errors import JobError
 from fedctl.events import EventLog
 from fedctl.hooks import Hooks
 from fedctl.model import FLModel
-from fedctl.scheduler import TIMED_OUT, InFlight, Scheduler
+from fedctl.scheduler import InFlight, Scheduler
 from fedctl.tasks import Outcome
 from fedctl.updates import size_of
 
 Callback = Callable[[FLModel], Any]
 _MAX_FAILURES_IN_A_ROW = 1000
+_FINAL_ERRORS = 8  # a job that ends on this many errors in a row, over several rounds, has stopped working
 
 
 @dataclass(slots=True)
@@ -38,6 +39,8 @@ class Tally:
     empty: int = 0
     in_a_row: int = 0
     last_problem: str = ""
+    errors_in_a_row: int = 0
+    errors_since: int = 0  # the round of the first of those
 
 
 class Exchange:
@@ -118,12 +121,14 @@ class Exchange:
         result.meta["client_name"] = task.client
         self.log_notes(outcome, task.client)
         del batch.open[task.id]
-        if outcome.error is None:
-            self._count_result(task, result, outcome.nbytes)
-        else:
-            self._count_failure(task, outcome)
         if self._hooks.has_after_receive:
             self._hooks.call("after_receive", task_name=task.task_name, result=result)
+        if outcome.error is None and result.error is None:
+            self._count_result(task, result, outcome.nbytes)
+        else:
+            is_vetoed, outcome.error = outcome.error is None, outcome.error or result.error
+            result.params, result.error = None, outcome.error
+            self._count_failure(task, outcome, may_skip=self._skip_errors or is_vetoed)
         batch.needed -= result.error is None
         if batch.needed == 0:
             self.let_go(batch, "the quorum was met without it")
@@ -148,7 +153,7 @@ class Exchange:
             self.train_metrics.add(result.metrics, result.num_samples)
         if result.num_samples or task.task_name != "train":
             self.tally.results += 1
-            self.tally.in_a_row = 0
+            self.tally.in_a_row = self.tally.errors_in_a_row = 0
         else:
             self.tally.empty += 1
             self._note_no_progress(f"{task.client} had no data")
@@ -162,10 +167,10 @@ class Exchange:
             bytes=nbytes,
         )
 
-    def _count_failure(self, task: InFlight, outcome: Outcome) -> None:
+    def _count_failure(self, task: InFlight, outcome: Outcome, may_skip: bool) -> None:
         lost = outcome.fault == "lost"
         message = f"{task.client} failed in round {task.round} on the task {task.task_name!r}:\n{outcome.error}"
-        fails_job = outcome.fault == "fatal" or not (lost or self._skip_errors)
+        fails_job = outcome.fault == "fatal" or not (lost or may_skip)
         self._events.emit(
             "task_lost" if lost else "task_failed",
             level="debug" if lost or fails_job else "warning",
@@ -176,9 +181,12 @@ class Exchange:
         if fails_job:
             raise JobError(message)
         self.tally.lost += lost
-        self.tally.failed += not lost
-        # A whole round's stragglers time out together, which is one event and not a run of failures.
-        if outcome.error != TIMED_OUT or not self.batches[task.batch].open:
+        if not lost:
+            self.tally.errors_since = self.tally.errors_since if self.tally.errors_in_a_row else self._round_now()
+            self.tally.failed += 1
+            self.tally.errors_in_a_row += 1
+        # A large send's lost tasks can all end before its first result, which is one event and not a run of failures.
+        if not lost or not self.batches[task.batch].open:
             self._note_no_progress(message)
 
     def _note_no_progress(self, problem: str) -> None:
@@ -190,3 +198,8 @@ class Exchange:
     def check_something_came(self) -> None:
         if self.tally.in_a_row and not self.tally.results:
             raise JobError(f"no task gave a usable result. The last: {self.tally.last_problem}")
+        since, errors = self.tally.errors_since, self.tally.errors_in_a_row
+        if errors >= _FINAL_ERRORS and self._round_now() > since:
+            raise JobError(
+                f"no task has given a usable result since round {since}. The last: {self.tally.last_problem}"
+            )

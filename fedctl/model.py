@@ -79,7 +79,7 @@ class FLModel:
         """A copy, safe from later changes to this one, that holds the given params."""
         twin = FLModel.__new__(FLModel)
         fields = twin.__dict__ = dict(self.__dict__)
-        fields["_params"], fields["_base"] = params, base
+        fields["_params"], fields["_base"] = None if params is None else params.forget_unrounded(), base
         fields["params_type"] = None if params is None else self.params_type or ParamsType.FULL
         for name in ("meta", "extras"):
             fields[name] = freeze(fields[name], name) if fields[name] else {}

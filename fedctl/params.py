@@ -2,6 +2,7 @@
 
 import cmath
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any, Self
 
 import torch
@@ -13,6 +14,11 @@ from fedctl.store import Store
 from fedctl.tensormap import TensorMap
 
 Operand = Mapping[str, Any]
+_this_round: ContextVar[object] = ContextVar("this_round", default=None)
+
+
+def begin_round() -> None:
+    _this_round.set(object())
 
 
 class Params(TensorMap):
@@ -25,8 +31,10 @@ class Params(TensorMap):
     __slots__ = ()
 
     def _aligned(self, other: Operand) -> "Params":
-        if isinstance(other, Params) and other._loose is None and other._layout is self.layout:
-            return other
+        if isinstance(other, Params) and other._layout is self.layout:
+            packed = other if other._loose is None else other.snapshot()
+            if packed._layout is self._layout:
+                return packed
         return self.like(other, take_fixed=False)
 
     def _statistics(self) -> list[Tensor]:
@@ -38,8 +46,33 @@ class Params(TensorMap):
         out = self if in_place and not self._packed().shared else self.empty_like()
         return out, out._writable()
 
+    def _unrounded(self) -> Self:
+        """The float32 values from which these half-precision ones were rounded, if that was in this round.
+
+        A long sum written with ``+`` and ``*`` then rounds once. No round inherits any, since checkpoints lack them.
+        """
+        store, fixed = self.stores()
+        if store.unrounded is None or store.unrounded[1] is not _this_round.get():
+            return self
+        return self.assemble(self._layout, store.unrounded[0], fixed, self._ends)
+
+    def _rounded(self) -> Self:
+        narrow = self.narrowed()
+        narrow._packed().unrounded = self._packed(), _this_round.get()
+        return narrow
+
+    def _is_half(self) -> bool:
+        return self._packed().groups != self._layout.wide_groups
+
+    def forget_unrounded(self) -> Self:
+        """Before it is sent, saved or stored: what another process would not get must make no difference."""
+        self._packed().unrounded = None
+        return self
+
     def _add(self, other: Operand, alpha: float, in_place: bool) -> Self:
-        right = self._aligned(other)
+        right = self._aligned(other)._unrounded()
+        if self._is_half():
+            return self._unrounded().widened()._add(right, alpha, in_place=True)._rounded()
         statistics, ends = sum_statistics(self._statistics(), self._ends, right._statistics(), right._ends, alpha)
         out, targets = self._target(in_place)
         for group, ours, theirs, target in zip(self._layout.groups, self.flats, right.flats, targets, strict=True):
@@ -53,6 +86,8 @@ class Params(TensorMap):
     def _scale(self, factor: float, in_place: bool) -> Self:
         if factor == 0:
             return self.zeros_like()
+        if self._is_half():
+            return self._unrounded().widened()._scale(factor, in_place=True)._rounded()
         out, targets = self._target(in_place)
         for flat, target in zip(self.flats, targets, strict=True):
             if is_counter(flat):
@@ -127,6 +162,17 @@ class Params(TensorMap):
             else:
                 target.copy_(blend(ours, theirs, weight))
         return out
+
+    def as_model(self) -> Self:
+        """Undo the subtraction of counters in, say, ``model - lr * gradient``, which turns out not to be a delta."""
+        if self._ends is None or not self._ends.mass or not self.layout.statistics:
+            return self
+        twin = self.snapshot()
+        flats = twin._writable()
+        for i, head, tail in zip(self._layout.statistics, self._ends.head, self._ends.tail, strict=True):
+            if is_counter(head):
+                torch.maximum(head, tail, out=flats[i])
+        return twin
 
     def patched(self, difference: Operand) -> Self:
         """The model that a client's ``DIFF`` reply stands for: a plain sum, for statistics too."""

@@ -81,6 +81,7 @@ class Client:
     ) -> None:
         self.job = job
         self.name, self.index, self.config, self.device, self.seed = name, index, config, device, seed
+        self.has_used_module = False
         self.notes: list[tuple[str, str]] = []
         self._load_datasets, self._load_module, self._stored_state = datasets, module, stored_state
 
@@ -99,6 +100,7 @@ class Client:
     @property
     def module(self) -> nn.Module:
         """The job's module, holding the received weights. Clients of one process take turns with it."""
+        self.has_used_module = True
         return self._load_module()
 
     @cached_property

@@ -1,5 +1,6 @@
 """A job checked as a whole, with its host-side parts built: all that is known before a worker starts."""
 
+import inspect
 import os
 import traceback
 from collections.abc import Mapping, Sequence
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 from pydantic import Field, ValidationError
 
 from fedctl.controller import ModelController
@@ -70,6 +72,9 @@ def make_plan(
     if not isinstance(written, dict):
         raise SpecError("a job is a JSON object, with at least a workflow and clients")
     apply_settings(written, settings or {})
+    for key in ("names", "reply_delay"):  # from Python
+        if isinstance(clients := written.get("clients"), dict) and isinstance(clients.get(key), tuple | np.ndarray):
+            clients[key] = copied(list(clients[key]), problems)
     if base is None and policy.trusted and isinstance(written.get("base"), str):
         folder /= written["base"]
     if not os.path.isdir(folder):
@@ -106,6 +111,8 @@ class _Planner:
         plugins = self._plugins(host_plugins)
         workflow = self._part("workflow", "workflow") if "workflow" in self.written else None
         controller = self._built(workflow, "workflow", ModelController)
+        if controller and (inspect.iscoroutinefunction(controller.run) or inspect.isgeneratorfunction(controller.run)):
+            self.problems.append(Problem("workflow", "its run() must be an ordinary method, not async or a generator"))
         executor = self._built(self._part("executor", "executor", "local"), "executor", Executor)
         workload = self._workload(spec, data_is_here=not (executor and executor.wall_clock))
         delay = self._delay()
@@ -203,8 +210,9 @@ class _Planner:
         model = self._optional("model", "model")
         trainer = self._part("trainer", "trainer", "supervised")
         trainers = self._overrides("trainer", config, "supervised") if trainer else {}
+        own_trainers = {join("clients.config", name, "trainer"): part for name, part in trainers.items()}
         filters = self._parts("filter", "filters")
-        for path, part in {"trainer": trainer, **filters}.items():
+        for path, part in {"trainer": trainer, **own_trainers, **filters}.items():
             if part and getattr(part.component.target, "validate_by_building", False):
                 self._built(part, path)
         for needed in getattr(trainer and trainer.component.target, "requires", ()):

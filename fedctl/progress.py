@@ -12,6 +12,7 @@ from fedctl.errors import JobError, check_non_negative_int
 from fedctl.events import finite
 from fedctl.goals import Goals
 from fedctl.model import FLModel
+from fedctl.params import begin_round
 from fedctl.tasks import SCORE, Setup
 
 if TYPE_CHECKING:
@@ -90,6 +91,7 @@ class Progress:
             self._check_cancelled()
             number = controller.current_round = start + self.done[loop]
             self._span = start, count
+            begin_round()
             yield number
             self._span = None
             self.done[loop] += 1

@@ -1,6 +1,7 @@
 """The components on offer, found through the entry-point group ``fedctl``."""
 
 import functools
+import inspect
 import pkgutil
 from collections import defaultdict
 from collections.abc import Iterator
@@ -35,6 +36,8 @@ def new_plugin_manager() -> pluggy.PluginManager:
 
 def hooks_of(plugin: object) -> dict[str, pluggy.HookImpl]:
     """A plugin's hooks by name. Raises ValueError for one that pluggy would never call, or would call wrongly."""
+    if isinstance(plugin, type):
+        raise ValueError(f"pass an instance of {plugin.__name__}, not the class")
     manager = new_plugin_manager()
     try:
         manager.register(plugin)
@@ -44,6 +47,8 @@ def hooks_of(plugin: object) -> dict[str, pluggy.HookImpl]:
     for name, hook in hooks.items():
         if name not in HOOK_NAMES and not hook.optionalhook:
             raise ValueError(f"{name!r} is not a hook{suggestion(name, HOOK_NAMES)}")
+        if inspect.iscoroutinefunction(hook.function):
+            raise ValueError(f"hook {name!r} is async, and hooks are called without an event loop")
         for argument in hook.kwargnames:
             if name in HOOK_NAMES and argument in getattr(hookspecs, name).__annotations__:
                 raise ValueError(f"hook {name!r} would never be passed {argument!r}: remove that argument's default")
@@ -100,7 +105,8 @@ class Registry:
         offers = self._offers[kind].get(name, [])
         if not offers:
             failures = "".join(f" ({failure})" for failure in self.failures)
-            raise LookupError(f"unknown {kind} {name!r}{suggestion(name, self._offers[kind])}{failures}")
+            hint = "; write your own as module:attribute" if "." in name else suggestion(name, self._offers[kind])
+            raise LookupError(f"unknown {kind} {name!r}{hint}{failures}")
         if len(offers) > 1:
             rivals = " and ".join(f"{offer.origin} ({import_path(offer.load())})" for offer in offers)
             raise LookupError(f"the {kind} {name!r} is offered by {rivals}; name one as module:attribute")

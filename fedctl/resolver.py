@@ -1,7 +1,9 @@
 """Turns a component as a job writes it into a ``Component``, collecting every problem on the way."""
 
 import dataclasses
+import functools
 import json
+import math
 import sys
 import traceback
 import typing
@@ -30,6 +32,9 @@ from fedctl.spec import describe
 PYTHON_OBJECT = "$python"
 # Arguments that the engine passes, and so are not options.
 SUPPLIED = {"optimizer": {"params"}}
+# How many arguments a component of these kinds is called with. A plain function that takes them needs no building.
+CALL_ARGUMENTS = {"loss": 2, "schedule": 2, "partition": 3, "staleness": 1, "delay": 2, "sampler": 3}
+_CALLED_BY_TRAINER = ("loss", "schedule")
 # Options that go to a callable that names them, and otherwise to the engine.
 ENGINE_OPTIONS = {
     "workflow": [Option("memory_gc_rounds", NonNegativeInt, 0, "Clean memory every this many rounds; 0 is never.")],
@@ -97,6 +102,12 @@ class Resolver:
             self.problems.append(Problem(type_path, str(error)))
             return None
         options = options_of(kind, target)
+        leading = list(options.values())[: CALL_ARGUMENTS.get(kind, 0)]
+        is_direct = not isinstance(target, type) and len(leading) == CALL_ARGUMENTS.get(kind)
+        if is_direct := is_direct and all(
+            option.default is REQUIRED and option.name not in given for option in leading
+        ):
+            options = {name: option for name, option in options.items() if option not in leading}
         values: dict[str, Any] = {}
         document: dict[str, Any] = {"type": name}
         for key in given:
@@ -113,6 +124,8 @@ class Resolver:
             extra.name: values.pop(extra.name, extra.default) if options[extra.name] is extra else extra.default
             for extra in ENGINE_OPTIONS.get(kind, ())
         }
+        if is_direct and kind not in _CALLED_BY_TRAINER:
+            target = functools.partial(functools.partial, target)
         return Resolved(Component(target, **values), document, engine_options)
 
     def _target(self, kind: str, written: Any, path: str) -> tuple[str, Callable[..., Any]]:
@@ -181,7 +194,8 @@ class Resolver:
         is_default = name not in given or (
             option.default is not REQUIRED and json.dumps(written) == json.dumps(jsonable(option.default))
         )
-        if name in given or PYTHON_OBJECT not in json.dumps(written):
+        is_infinite = isinstance(written, float) and not math.isfinite(written)
+        if name in given or not (is_infinite or PYTHON_OBJECT in json.dumps(written)):
             document[name] = written
         try:
             if not is_default or (name in given and not is_json(value)):

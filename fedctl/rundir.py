@@ -18,6 +18,8 @@ import safetensors.torch
 from fedctl.errors import SpecError
 from fedctl.params import Params
 
+_LOCK_ATTEMPTS = 40
+
 
 def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
@@ -54,11 +56,13 @@ class RunDirectory:
         self.history: list[dict[str, Any]] = []
         self._written: dict[Path, tuple[int, int | None]] = {}
         self._history_file = (self.path / "history.jsonl").open("ab")
-        try:
-            fcntl.flock(self._history_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self._history_file.close()
-            raise SpecError(f"{self.path} is in use by a running job") from None
+        for _ in range(_LOCK_ATTEMPTS):  # asking for a job's status holds the lock too, for an instant
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(self._history_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return
+            time.sleep(0.005)
+        self._history_file.close()
+        raise SpecError(f"{self.path} is in use by a running job")
 
     @classmethod
     def create(cls, path: Path) -> Self:

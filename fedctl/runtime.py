@@ -1,5 +1,6 @@
 """The inside of a worker, on any executor: it holds the data, module and trainer, and turns tasks into outcomes."""
 
+import copy
 import functools
 import traceback
 from collections.abc import Callable, Mapping
@@ -111,6 +112,9 @@ class Runtime:
         return params
 
     def _module(self, holder: object, params: Params | None) -> nn.Module:
+        if params is None and self._holder is not holder:  # the initial weights, not those that the last client left
+            with borrowed_generators():
+                params = self._build_model(None)
         if self._workspace is None:
             with borrowed_generators():  # the task's own draws must not depend on whether this worker had built it
                 self._workspace = Workspace(build_module(self.workload), self.device)
@@ -126,7 +130,7 @@ class Runtime:
         datasets: Callable[[], tuple[Shard | None, Shard | None]]
         datasets = functools.partial(self._score_data, task) if task.name == SCORE else lambda: self.data.of(index or 0)
         module = functools.partial(self._module, object(), task.model.params)
-        config = self.workload.config.get(name, {}) if index is not None else {}
+        config = copy.deepcopy(self.workload.config[name]) if index is not None and name in self.workload.config else {}
         return Client(
             name,
             -1 if index is None else index,
@@ -184,6 +188,8 @@ class Runtime:
                 reply, task.model.params, 1 if has_weight or client.data is None else len(client.data)
             )
             del reply, trained
+            if task.name == "train" and task.model.params and result.num_samples:
+                self._check_trained(result, task.model.params, client)
             if result.params is not None and task.model.params and self.filters:
                 client.reseed()
                 nbytes = self.filter(result, task, client)
@@ -193,6 +199,14 @@ class Runtime:
             return Outcome(task.id, result, state, nbytes, notes=client.notes)
         except (Exception, SystemExit) as error:
             return Outcome(task.id, error=describe_error(error), notes=client.notes)
+
+    def _check_trained(self, result: FLModel, base: Params, client: Client) -> None:
+        if result.params is None and not result.extras:
+            raise BadUpdateError("its reply has no params; to return only metrics, give the task another name")
+        if result.params is None or result.params.version != base.version or self._workspace is None:
+            return
+        if client.has_used_module and base != self._workspace.module.state_dict():
+            client.log("trained client.module but returned the model as it came: return its state_dict()", "warning")
 
     def filter(self, result: FLModel, task: Task, client: Client) -> int:
         """Take a result through the filters and back, and return its size in transit. A real site stops half way."""

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Sequence
 
 import numpy as np
@@ -86,7 +87,8 @@ class Session:
         self.shelf.publish(model, name)
         if name is None:
             self.progress.note_save(model)
-        self.hooks.call("save_model", model=model, name=name)
+        if self.hooks.call("save_model", model=self.shelf.saved[name].snapshot(), name=name) is False:
+            self.shelf.mark_for_disk(name)
 
     def sample_clients(self, count: int | None, among: Sequence[str] | None) -> list[str]:
         self.progress.catch_up()
@@ -145,6 +147,7 @@ class Session:
         timeout: float,
         aggregator: Aggregator | None,
     ) -> list[FLModel]:
+        folding = None if aggregator is None else _Folding(aggregator)
         results: list[FLModel] = self.hooks.call(
             "send_model_and_wait",
             task_name=name,
@@ -152,9 +155,9 @@ class Session:
             targets=list(self.scheduler.roster.names) if targets is None else targets,
             min_responses=min_responses,
             timeout=timeout,
-            aggregator=aggregator,
+            aggregator=folding,
         )
-        return results
+        return results if folding is None else folding.settle(results)
 
     def receive(self, timeout: float | None, before: float | None) -> FLModel | None:
         self.progress.catch_up()
@@ -168,6 +171,31 @@ class Session:
         if result is None and self.scheduler.now < before:
             self.scheduler.set_clock(before)
         return result
+
+
+class _Folding:
+    """Stands before a workflow's aggregator, so that it ends up with the results that the hooks return."""
+
+    def __init__(self, aggregator: Aggregator) -> None:
+        self._aggregator, self.result = aggregator, aggregator.result
+        self._folded: weakref.WeakSet[FLModel] = weakref.WeakSet()
+        self._count = 0
+
+    def add(self, result: FLModel) -> None:
+        self._aggregator.add(result)
+        self._folded.add(result)
+        self._count += 1
+
+    def settle(self, results: list[FLModel]) -> list[FLModel]:
+        for result in results:
+            if result.params is not None and result not in self._folded:
+                self.add(result)
+        if self._count > len(results):
+            raise JobError(
+                "a send_model_and_wait hook dropped a result that the workflow's aggregator had already taken; "
+                "to turn one away, set its error in an after_receive hook"
+            )
+        return [result if result.params is None else result.with_params(None) for result in results]
 
 
 class _Defaults:

@@ -23,6 +23,7 @@ class Shelf:
             raise TypeError(f"{what} must be an FLModel, not a {type(model).__name__}")
         params = model.params
         if params is not None:
+            params = params if model.params_type == ParamsType.DIFF else params.as_model()
             params = (self.reference.like(params) if self.reference.fits(params) else params).placed(self._allocator)
         return model.with_params(params)
 

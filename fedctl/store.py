@@ -61,7 +61,7 @@ class Store:
 
     __slots__ = (
         "__weakref__", "_flats", "_lent", "_own_uses", "_storage", "allocator", "block", "borrowed", "groups", "owners",
-        "version",
+        "unrounded", "version",
     )  # fmt: skip
 
     def __init__(
@@ -73,6 +73,7 @@ class Store:
         self.version = next(_versions)
         self._flats: list[Tensor] | None = None
         self._lent = False
+        self.unrounded: tuple[Store, object] | None = None  # see Params._unrounded
 
     @property
     def flats(self) -> list[Tensor]:
@@ -98,7 +99,7 @@ class Store:
 
     def lend(self) -> list[Tensor]:
         """The flats, for making views that somebody may write through."""
-        self._lent = True
+        self._lent, self.unrounded = True, None
         self.version = next(_versions)
         return self.flats
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from fedctl.layout import Layout
+from fedctl.layout import Layout, Role
 from fedctl.roles import Ends
 from fedctl.store import Allocator, Store, allocator_for
 
@@ -189,7 +189,11 @@ class TensorMap(MutableMapping[str, Tensor]):
         if self._loose is None:
             return self.assemble(self._layout, _settled(self._store), _settled(self._fixed), self._ends)
         if self._store is not None and self._layout.mismatch(self._shapes()) is None:
-            return self.like(self)
+            twin = self.like(self)
+            assigned = {self._layout.slots[name].role for name, tensor in self._loose.items() if tensor is not None}
+            if self._ends and self._ends.mass and assigned.isdisjoint((Role.BUFFER, Role.COUNTER)):
+                twin._ends = self._ends  # a delta with other weights is still a delta
+            return twin
         tensors = self.read()
         device = next(iter(tensors.values())).device if tensors else torch.device("cpu")
         return self.pack(Layout.of_tensors(tensors), tensors, allocator_for(device))
@@ -234,7 +238,7 @@ class TensorMap(MutableMapping[str, Tensor]):
                     moving[name] = given[name]
             if any(layout.slots[name].fixed for name in moving):
                 fixed = fixed.copy()
-        result = self.assemble(layout, Store(layout.groups, store.allocator), fixed)
+        result = self.assemble(layout, Store(store.groups if other is self else layout.groups, store.allocator), fixed)
         result._fill(moving)
         return result
 

@@ -62,7 +62,8 @@ def _full_params(reply: FLModel, base: Params | None) -> Params | None:
     if base and is_difference:
         params = base.patched(params)
     if (not base or params.version != base.version) and (key := params.non_finite_key()):
-        raise ValueError(f"key {key!r} holds NaN or infinity")
+        hint = ", as it did when sent: register a constant, such as a mask, with persistent=False"
+        raise ValueError(f"key {key!r} holds NaN or infinity{hint if base and base.non_finite_key() == key else ''}")
     return params
 
 

@@ -27,7 +27,7 @@ def freeze(value: Any, where: str) -> Any:
     if type(value) in _SCALARS:
         return value
     if isinstance(value, Params):
-        return value.snapshot()
+        return value.snapshot().forget_unrounded()
     if isinstance(value, Mapping):
         return {
             key if type(key) is str else _key(key, where): item

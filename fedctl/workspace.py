@@ -1,5 +1,6 @@
 """Builds a job's ``nn.Module``, and lends a worker's one copy of it to each client in turn."""
 
+import contextlib
 import fnmatch
 from collections.abc import Sequence
 from pathlib import Path
@@ -65,7 +66,7 @@ def _read_weights(path: Path, layout: Layout) -> dict[str, Tensor]:
 
 
 class Workspace:
-    """Whatever one client does to the module's attributes and buffers is undone before the next gets it."""
+    """Whatever one client does to the module's attributes, tensors and hooks is undone before the next gets it."""
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         self.module = module.to(device).train()
@@ -76,9 +77,13 @@ class Workspace:
         self._layout: Layout | None = None
         self._tensors = module.state_dict(keep_vars=True)
         self._trainable = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
+        self._memory = [(tensor, tensor.data) for tensor in (*module.parameters(), *module.buffers())]
+        self._own_hooks = {key for parameter in module.parameters() for hooks in _hooks(parameter) for key in hooks}
         stored = set(map(id, self._tensors.values()))
-        self._unstored = [(buffer, buffer.clone()) for buffer in module.buffers() if id(buffer) not in stored]
-        self._frozen_mark: object = None
+        loose = [value for part in parts for value in part.values() if type(value) is Tensor and value.is_leaf]
+        others = (tensor for tensor in (*module.buffers(), *loose) if id(tensor) not in stored)
+        self._unstored = [(tensor, tensor.detach().clone()) for tensor in others if 0 not in tensor.stride()]
+        self._fixed_version: int | None = None
 
     def load(self, params: Params | None) -> nn.Module:
         for current, original in self._tables:
@@ -91,8 +96,13 @@ class Workspace:
         for table in self._empty_tables:
             if table:
                 table.clear()
+        for tensor, data in self._memory:
+            tensor.data = data
         for parameter, trainable in self._trainable:
             parameter.grad, parameter.requires_grad = None, trainable
+            for hooks in _hooks(parameter):
+                for key in hooks.keys() - self._own_hooks:
+                    del hooks[key]
         with torch.no_grad():
             for buffer, initial in self._unstored:
                 buffer.copy_(initial)
@@ -105,19 +115,21 @@ class Workspace:
         if layout is not self._layout:
             if odd := sorted(layout.slots.keys() ^ self._tensors.keys()):
                 raise ValueError(f"the task's params do not fit the job's model at {odd}")
-            self._layout, self._frozen_mark = layout, None
+            self._layout, self._fixed_version = layout, None
             self._fixed = [(self._tensors[name], slot) for name, slot in layout.slots.items() if slot.fixed]
         for flat, (names, sizes) in zip(params.flats, layout.contents, strict=True):
             pieces = zip(flat.split_with_sizes(sizes), names, strict=True)
             sources = [piece.view(layout.slots[name].shape) for piece, name in pieces]
             torch._foreach_copy_([self._tensors[name] for name in names], sources)
-        if self._fixed:
-            intact = self._frozen_mark == self._mark(params)
-            for tensor, slot in self._fixed:
-                if not (intact and slot.role is Role.FROZEN):
-                    tensor.copy_(slot.view(params.fixed_flats))
-            self._frozen_mark = self._mark(params)
+        is_same, is_unwritten = self._fixed_version == params.fixed_version, torch._C._is_cow_tensor  # type: ignore[attr-defined]
+        for tensor, slot in [pair for pair in self._fixed if not (is_same and is_unwritten(pair[0]))]:
+            tensor.copy_(slot.view(params.fixed_flats))
+            if slot.role is Role.FROZEN:
+                # Marks the memory copy-on-write. Any write clears that, even one through .data, which _version misses.
+                with contextlib.suppress(RuntimeError):  # memory that is not torch's own is copied each time
+                    torch._lazy_clone(tensor)
+        self._fixed_version = params.fixed_version
 
-    def _mark(self, params: Params) -> object:
-        """Changes when the frozen tensors do, in the task or in the module."""
-        return params.fixed_version, [tensor._version for tensor, slot in self._fixed if slot.role is Role.FROZEN]
+
+def _hooks(parameter: Tensor) -> list[Any]:
+    return [hooks for hooks in (parameter._backward_hooks, parameter._post_accumulate_grad_hooks) if hooks]

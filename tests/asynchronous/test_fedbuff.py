@@ -72,7 +72,7 @@ class TestNothingUsableComes:
             fedctl.run(job(workflow=workflow, clients={"count": 2, "reply_delay": 1, "offline": offline}))
 
     def test_a_result_has_no_params(self, workflow):
-        with pytest.raises(fedctl.JobError, match="site-1 returned no params"):
+        with pytest.raises(fedctl.JobError, match=r"site-1 (.|\n)*has no params"):
             fedctl.run(job(workflow=workflow, trainer=trainer(lambda model, client: FLModel(metrics={"loss": 1}))))
 
 

@@ -216,10 +216,11 @@ def test_a_name_is_never_a_path(engine, name):
 
 
 def test_a_tenant_can_neither_run_in_the_host_nor_start_a_crowd_of_workers(engine):
+    others = len(psutil.Process().children(recursive=True))
     for asked in (0, 10_000):
         running = engine.submit(job(asked, trainer="reader", workflow=FOR_EVER))
         first(running, "round_ended")
-        assert 1 <= len(psutil.Process().children(recursive=True)) <= os.cpu_count() + 1
+        assert 1 <= len(psutil.Process().children(recursive=True)) - others <= os.cpu_count() + 1
         running.cancel()
         list(running.events())
     assert (

@@ -28,7 +28,7 @@ class Cyclic(ModelController):
         for number in self.rounds(self.num_rounds, self.start_round):
             for client in self.sample_clients(self.num_clients):
                 for result in self.send_model_and_wait(targets=[client], data=model):  # none if the task was lost
-                    model.params, model.meta = result.params, result.meta
+                    model.params, model.meta = result.params or model.params, result.meta
             self.save_model(model)
             if self.memory_gc_rounds and (number + 1) % self.memory_gc_rounds == 0:
                 self.cleanup_memory()

@@ -17,15 +17,16 @@ Rows = NDArray[np.int64]
 _GATHERED_ROWS = 64
 
 
-def pass_sizes(examples: int, batch_size: int) -> list[int]:
-    """The batch sizes of one pass over the examples."""
+def pass_sizes(examples: int, batch_size: int, least: int = 1) -> list[int]:
+    """The batch sizes of one pass over the examples. Fewer than `least` left over join the batch before."""
     full, rest = divmod(examples, batch_size)
+    if full and rest < least:
+        return [batch_size] * (full - 1) + [batch_size + rest]
     return [batch_size] * full + [rest] * (rest > 0)
 
 
-def draw_batches(rows: Rows, batch_size: int, steps: int, shuffle_seed: int | None) -> list[Rows]:
+def draw_batches(rows: Rows, one_pass: list[int], steps: int, shuffle_seed: int | None) -> list[Rows]:
     """The rows of each step, from as many passes as it takes. Each pass has its own order."""
-    one_pass = pass_sizes(len(rows), batch_size)
     passes = range(-(-steps // len(one_pass)))
     generator = None if shuffle_seed is None else np.random.default_rng(shuffle_seed)
     order = np.concatenate([rows if generator is None else generator.permutation(rows) for _ in passes])

@@ -1,5 +1,6 @@
 """The ordinary PyTorch training loop: the reference for the stacked step, and the way for all that it cannot do."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from functools import cache, partial
@@ -13,7 +14,7 @@ from fedctl import Client, FLModel, Params
 
 from .batches import load_batches
 from .packing import pack, pieces_of
-from .turn import Turn, local_tensors
+from .turn import Recipe, Turn, local_tensors
 
 
 def client_module(params: Params, client: Client) -> nn.Module:
@@ -22,6 +23,19 @@ def client_module(params: Params, client: Client) -> nn.Module:
     if local := local_tensors(params, client):
         module.load_state_dict(local, strict=False)
     return module
+
+
+def least_batch(client: Client, recipe: Recipe) -> int:
+    """2 for a model whose batch normalisation cannot train on a single example, and otherwise 1."""
+    module = client.module
+    if client.data and any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in module.modules()):
+        try:
+            [batch] = load_batches(client.data.dataset, [client.data.indices[:1]], client.device)
+            with torch.no_grad():
+                recipe.objective(copy.deepcopy(module), batch, client.device)
+        except Exception as error:  # any other fault is for the first task to report
+            return 2 if "more than 1 value per channel" in str(error) and recipe.batch_size > 1 else 1
+    return 1
 
 
 def train_alone(turn: Turn) -> FLModel:

@@ -49,12 +49,16 @@ class Objective:
     def accuracy(self, outcome: Outcome) -> tuple[int, int] | None:
         """The numbers of right answers and of answers, or None if this is not classification."""
         prediction, target = outcome.prediction, outcome.target
+        if isinstance(prediction, list | tuple):
+            prediction = prediction[0]
         if not isinstance(prediction, Tensor) or not isinstance(target, Tensor):
             return None
         if isinstance(self.loss, _BINARY_LOSSES):
             threshold = 0.5 if isinstance(self.loss, nn.BCELoss) else 0.0
             return int(((prediction > threshold) == (target > 0.5).reshape_as(prediction)).sum()), target.numel()
         if isinstance(self.loss, _ELEMENTWISE_LOSSES) or target.is_floating_point():
+            return None
+        if _is_ambiguous(prediction, target):
             return None
         if outcome.is_models_own and prediction.dim() != 2:
             return None  # a language model shifts its labels, which only it knows
@@ -68,6 +72,7 @@ class Objective:
         if type(module) not in self._signatures:
             self._signatures[type(module)] = _Signature(module)
         args, kwargs, target, sees_everything = self._signatures[type(module)].arrange(batch)
+        args = [self._signatures[type(module)].cast(value) for value in args]
         own_loss, prediction = _unpack(module(*args, **kwargs), sees_everything)
         if own_loss is not None and (self.loss is None or prediction is None or target is None):
             return Outcome(_scalar(own_loss), prediction, target, True)
@@ -85,6 +90,13 @@ class Objective:
         if isinstance(prediction, list | tuple):
             prediction = prediction[0]
         if not target.is_floating_point() and not isinstance(loss, _ELEMENTWISE_LOSSES):
+            if prediction.shape[1:] == (1,):
+                raise ValueError("the model gives one score for each example: set the loss to bce_with_logits or mse")
+            if _is_ambiguous(prediction, target):
+                raise ValueError(
+                    f"either of the last two dimensions of the scores {tuple(prediction.shape)} could be the classes: "
+                    "if it is the last, return scores.transpose(1, 2), and otherwise give a loss of your own"
+                )
             return (loss or F.cross_entropy)(*_as_classes(prediction, target))
         if target.shape != prediction.shape:
             # PyTorch would broadcast (batch, 1) against (batch,), and quietly train on nonsense.
@@ -103,6 +115,12 @@ class _Signature:
         self._names = {p.name for p in named}
         self._required = sum(p.default is p.empty and p.kind is not p.KEYWORD_ONLY for p in named)
         self._takes_any_name = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._dtypes = {parameter.dtype for parameter in module.parameters() if parameter.is_floating_point()}
+
+    def cast(self, value: Any) -> Any:
+        """A floating-point input in the module's precision, if it has just one."""
+        is_float = isinstance(value, Tensor) and value.is_floating_point()
+        return value.to(*self._dtypes) if is_float and len(self._dtypes) == 1 else value
 
     def arrange(self, batch: Any) -> tuple[Any, dict[str, Any], Any, bool]:
         """Positional and keyword arguments, the target, and whether the model is given the target too."""
@@ -119,6 +137,7 @@ class _Signature:
         target = None if key is None else batch[key]
         inputs = {name: value for name, value in batch.items() if name != key}
         if self._names.isdisjoint(inputs) and not self._takes_any_name:
+            inputs = {name: value for name, value in inputs.items() if not isinstance(value, list)} or inputs  # ids
             if len(inputs) == 1:
                 return self.arrange([*inputs.values(), target] if key else [*inputs.values()])
             return (batch,), {}, target, True
@@ -143,6 +162,11 @@ def _unpack(output: Any, may_hold_loss: bool) -> tuple[Tensor | None, Any]:
     if may_hold_loss and isinstance(output, list | tuple) and isinstance(output[0], Tensor) and output[0].dim() == 0:
         return output[0], output[1] if len(output) > 1 else None
     return None, output
+
+
+def _is_ambiguous(scores: Tensor, target: Tensor) -> bool:
+    """A sequence as long as there are classes. Scores that were transposed have their classes second."""
+    return scores.dim() == 3 and target.dim() == 2 and scores.shape[1] == scores.shape[2] and scores.stride(1) != 1
 
 
 def _as_classes(scores: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,7 @@ from pydantic import Field
 from fedctl import Client, Component, FLModel, Kind
 
 from .evaluation import score
-from .loop import client_module, train_alone
+from .loop import client_module, least_batch, train_alone
 from .objective import Objective
 from .stacking.cohort import Stacker
 from .stacking.compiler import reason
@@ -88,11 +88,13 @@ class Supervised:
         self._overridden: dict[str, Recipe] = {}
         self._stacker: Stacker | None = None
         self._reported: set[str] = set()
+        self._least_batch = 1
 
     def prepare_job(self, model: FLModel, client: Client, shard_sizes: NDArray[np.int64]) -> dict[str, Any]:
         """Decide whether clients are stacked, and how many. Returns the resolved options."""
         _keep_freed_memory()
         self._recipe.objective.move_to(client.device)
+        self._least_batch = least_batch(client, self._recipe)
         if self._cohort != 1:
             wanted = None if self._cohort == "auto" else self._cohort
             try:
@@ -163,8 +165,10 @@ class Supervised:
     def _turn(self, model: FLModel, client: Client) -> Turn | FLModel:
         """The turn to take, or the result if there is nothing to train on."""
         recipe = self._recipe_for(model, client)
-        if client.data is not None and len(client.data) > 0:
-            return Turn(model, client, client.data, recipe)
+        if client.data is not None and len(client.data) >= self._least_batch:
+            return Turn(model, client, client.data, recipe, self._least_batch)
+        if client.data:
+            client.log("its one example is too few for the model's batch normalisation, and is left out", "warning")
         extras = {"control_delta": model.params.zeros_like()} if "control" in model.extras else {}
         return FLModel(params=model.params, num_samples=0, extras=extras)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedctl import Client, Component, FLModel, Params, Role, Shard
 
-from .batches import draw_batches
+from .batches import draw_batches, pass_sizes
 from .objective import Objective
 from .scaffold import Control
 from .schedules import Schedule
@@ -62,10 +62,11 @@ class Recipe:
 
 
 class Turn:
-    def __init__(self, model: FLModel, client: Client, data: Shard, recipe: Recipe) -> None:
+    def __init__(self, model: FLModel, client: Client, data: Shard, recipe: Recipe, least_batch: int = 1) -> None:
         self.model, self.client, self.data, self.recipe = model, client, data, recipe
-        steps = recipe.steps or recipe.epochs * -(-len(data) // recipe.batch_size)
-        self.batches = draw_batches(data.indices, recipe.batch_size, steps, client.seed if recipe.shuffle else None)
+        one_pass = pass_sizes(len(data), recipe.batch_size, least_batch)
+        steps = recipe.steps or recipe.epochs * len(one_pass)
+        self.batches = draw_batches(data.indices, one_pass, steps, client.seed if recipe.shuffle else None)
         self.lr_factor = 1.0
         if recipe.schedule is not None:
             end = None if model.total_rounds is None else (model.start_round or 0) + model.total_rounds

@@ -152,7 +152,12 @@ class Stacker:
             run = list(alike)
             windows = -(-len(run) // max(1, WINDOW_ROWS // size))
             is_worthwhile = len(run) // windows >= LEAST_STEPS and size == turns[start].recipe.batch_size
-            if is_worthwhile and may_read_ahead and updates[start].is_plain_sgd and self._looks_ahead(stop - start, size):
+            if (
+                is_worthwhile
+                and may_read_ahead
+                and updates[start].is_plain_sgd
+                and self._looks_ahead(stop - start, size)
+            ):
                 for first, last in pairwise(len(run) * window // windows for window in range(windows + 1)):
                     yield run[first]._replace(steps=last - first)
             else:

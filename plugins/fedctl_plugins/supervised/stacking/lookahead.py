@@ -52,7 +52,9 @@ class InputLayer:
                 products = torch.stack([matrix_product(rows, own.T) for rows, own in zip(x, weight, strict=True)])
                 overlaps = torch.stack([matrix_product(rows, rows.T) for rows in x])
                 changes, losses = torch.zeros_like(products), []
-                steps = zip(products.split(size, 1), overlaps.split(size, 1), changes.split(size, 1), *parts, strict=True)
+                steps = zip(
+                    products.split(size, 1), overlaps.split(size, 1), changes.split(size, 1), *parts, strict=True
+                )
                 for first_guess, overlap, own_change, *rest in steps:
                     torch.baddbmm(first_guess, overlap, changes, out=product)  # later steps' changes are still zero
                     for place, part in zip(places, rest, strict=True):
