@@ -44,7 +44,6 @@ if TYPE_CHECKING:
     from fedctl.gossip.swarm import Swarm as Swarm
     from fedctl.gossip.topology import Topology as Topology
     from fedctl.hookspecs import hookimpl as hookimpl
-    from fedctl.hoststate import borrowed_generators as borrowed_generators
     from fedctl.jobcode import JobCode as JobCode
     from fedctl.jobcode import import_path as import_path
     from fedctl.jobrun import Result as Result
@@ -110,7 +109,6 @@ _MODULES = {
     "gossip.swarm": "Swarm",
     "gossip.topology": "Topology",
     "hookspecs": "hookimpl",
-    "hoststate": "borrowed_generators",
     "jobcode": "JobCode import_path",
     "jobrun": "Result",
     "layout": "Layout Role",

@@ -196,6 +196,9 @@ class Exchange:
             raise JobError(f"the last {_MAX_FAILURES_IN_A_ROW} tasks gave no usable result. The last: {problem}")
 
     def check_something_came(self) -> None:
+        if self.scheduler.tasks and self.tally == Tally():
+            message = "the workflow sent tasks and never waited for one: use receive() or a callback"
+            self._events.emit("log", level="warning", message=message)
         if self.tally.in_a_row and not self.tally.results:
             raise JobError(f"no task gave a usable result. The last: {self.tally.last_problem}")
         since, errors = self.tally.errors_since, self.tally.errors_in_a_row

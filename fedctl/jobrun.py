@@ -137,6 +137,7 @@ class JobRun:
         with contextlib.ExitStack() as stack:
             stack.callback(self.abandon)
             stack.enter_context(single_threaded())
+            stack.enter_context(torch.inference_mode(False))
             earlier_summary = None if self._damaged is None else directory.prepare_to_continue()
             log_path = directory.path / "events.jsonl"
             events = self.events = EventLog(log_path, self.label, plan.plugins, plan.workflow.confidential)

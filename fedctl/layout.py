@@ -103,6 +103,8 @@ class Layout:
                 role = Role.LOCAL
             elif isinstance(tensor, nn.Parameter):
                 role = Role.WEIGHT if tensor.requires_grad else Role.FROZEN
+            elif tensor.isinf().any() and tensor.isfinite().any():
+                role = Role.FROZEN  # an attention mask, which no mean could survive
             else:
                 role = Role.BUFFER if _is_continuous(tensor) else Role.COUNTER
             first = first_names.setdefault(id(tensor), name)

@@ -82,10 +82,10 @@ class FLModel:
         fields["_params"], fields["_base"] = None if params is None else params.forget_unrounded(), base
         fields["params_type"] = None if params is None else self.params_type or ParamsType.FULL
         for name in ("meta", "extras"):
-            fields[name] = freeze(fields[name], name) if fields[name] else {}
+            fields[name] = freeze(fields[name], name, arrays=True) if fields[name] else {}
         for name in ("metrics", "optimizer_params"):
             if fields[name] is not None:
-                fields[name] = freeze(fields[name], name)
+                fields[name] = freeze(fields[name], name, arrays=True)
         return twin
 
     def snapshot(self) -> "FLModel":

@@ -25,7 +25,9 @@ class Shard(Subset[Any]):
         self.dataset, self.indices = dataset, indices
 
     def __getitem__(self, index: Any) -> Any:
-        return self.dataset[self.indices[index].tolist()]
+        example = self.dataset[self.indices[index].tolist()]
+        # A view of the shared rows would let an in-place change reach whoever this worker serves next.
+        return tuple(tensor.clone() for tensor in example) if type(self.dataset) is TensorDataset else example
 
     def __getitems__(self, indices: list[int]) -> list[Any]:
         chosen = self.indices[indices].tolist()

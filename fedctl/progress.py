@@ -92,10 +92,15 @@ class Progress:
             number = controller.current_round = start + self.done[loop]
             self._span = start, count
             begin_round()
+            saves = self._session.shelf.saves
             yield number
             self._span = None
             self.done[loop] += 1
             self._end_round(number, last=self.done[loop] == count)
+            # A workflow that saves only now and then has weights that a checkpoint in between would not hold.
+            is_whole = self._session.shelf.saves > saves or (bool(controller.state) and not self._session.shelf.saved)
+            if not is_whole:
+                continue
             document = self._plan.document if controller.resumable else None
             self.checkpointer.between_rounds(
                 lambda: capture(self._session, document),  # noqa: B023

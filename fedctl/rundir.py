@@ -143,5 +143,7 @@ class RunDirectory:
         return self.path / "models" / f"{urllib.parse.quote(name, safe=' ')}.safetensors"
 
     def close(self) -> None:
+        with contextlib.suppress(OSError, ValueError):  # a child that the host has forked would keep the lock
+            fcntl.flock(self._history_file, fcntl.LOCK_UN)
         with contextlib.suppress(OSError):  # a full disk has already failed the job
             self._history_file.close()

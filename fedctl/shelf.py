@@ -16,6 +16,7 @@ class Shelf:
         self.saved: dict[str | None, FLModel] = {}
         self.for_disk: set[str | None] = set()
         self.best: FLModel | None = None
+        self.saves = 0
 
     def adopt(self, model: FLModel, what: str) -> FLModel:
         """The engine's own copy of a model, in the executor's memory, with the job's roles if its tensors fit them."""
@@ -38,6 +39,7 @@ class Shelf:
         elif key := published.params.non_finite_key():
             raise JobError(f"the workflow saved a model whose key {key!r} holds NaN or infinity")
         self.restore(published, name)
+        self.saves += 1
 
     def restore(self, model: FLModel, name: str | None) -> None:
         self.saved[name] = model

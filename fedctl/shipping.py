@@ -2,12 +2,13 @@
 
 import contextlib
 import io
+import marshal
 import pickle
 import site
 import sys
 import threading
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -46,6 +47,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._seen = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle would drop the file name that tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
         name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
         if isinstance(value, type | FunctionType | ModuleType) and name in sys.modules and name not in self._seen:
             self._seen.add(name)

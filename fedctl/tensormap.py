@@ -181,7 +181,10 @@ class TensorMap(MutableMapping[str, Tensor]):
         return self.layout.nbytes
 
     def read(self) -> dict[str, Tensor]:
-        """Every tensor, without a copy. Other versions of the model may share them, so never write to one."""
+        """Every tensor, without a copy. Other versions of the model may share them, so never write to one.
+
+        In a trainer they last only for the task. To keep a model longer, keep the ``Params``.
+        """
         return {name: self._view(name, writable=False) for name in self}
 
     def snapshot(self) -> Self:

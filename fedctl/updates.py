@@ -26,6 +26,8 @@ def checked_result(reply: object, base: Params | None, default_weight: float = 1
     """A private, ``FULL`` copy of a reply to a task that carried ``base``. Raises ValueError for a bad one."""
     if not isinstance(reply, FLModel):
         raise BadUpdateError(f"the trainer returned {type(reply).__name__}, not an FLModel")
+    if reply.error:
+        raise BadUpdateError(str(reply.error))
     try:
         result = reply.with_params(_full_params(reply, base))
     except (TypeError, ValueError) as error:

@@ -4,7 +4,7 @@ They are JSON values, tuples, dicts with integer keys, tensors and ``Params``. N
 """
 
 import json
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,24 +22,32 @@ _SCALARS = frozenset({type(None), bool, int, float, str})
 _DOCUMENT = "json"
 
 
-def freeze(value: Any, where: str) -> Any:
-    """A deep copy that later changes cannot reach. Raises TypeError naming the key of anything that cannot be kept."""
+def freeze(value: Any, where: str, arrays: bool = False) -> Any:
+    """A deep copy that later changes cannot reach. Raises TypeError naming the key of anything that cannot be kept.
+
+    With ``arrays``, a NumPy array is taken as a tensor.
+    """
     if type(value) in _SCALARS:
         return value
     if isinstance(value, Params):
         return value.snapshot().forget_unrounded()
     if isinstance(value, Mapping):
-        return {
+        entries = {
             key if type(key) is str else _key(key, where): item
             if type(item) in _SCALARS
-            else freeze(item, f"{where}[{key!r}]")
+            else freeze(item, f"{where}[{key!r}]", arrays)
             for key, item in value.items()
         }
+        return Counter(entries) if isinstance(value, Counter) else entries
     if isinstance(value, list | tuple):
-        items = [item if type(item) in _SCALARS else freeze(item, f"{where}[{i}]") for i, item in enumerate(value)]
+        items = [
+            item if type(item) in _SCALARS else freeze(item, f"{where}[{i}]", arrays) for i, item in enumerate(value)
+        ]
         return items if isinstance(value, list) else tuple(items)
     if isinstance(value, Tensor) and value.layout is torch.strided:
         return value.detach().clone(memory_format=torch.contiguous_format)
+    if arrays and isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return torch.from_numpy(value.copy())
     if isinstance(value, np.number | np.bool_):
         return value.item()
     for plain in (str, int, float):  # enums and other subclasses
@@ -85,7 +93,8 @@ class _Encoder:
             number = self.layouts.setdefault(layout, len(self.layouts))
             wide = store.groups != layout.groups
             return {"params": [number, self.store(store), fixed and self.store(fixed), wide, self.encode(ends)]}
-        return {"dict": [[key, self.encode(item)] for key, item in value.items()]}
+        tag = "counter" if isinstance(value, Counter) else "dict"
+        return {tag: [[key, self.encode(item)] for key, item in value.items()]}
 
     def tensor(self, tensor: Tensor) -> int:
         self.tensors[str(len(self.tensors))] = tensor.cpu()
@@ -115,6 +124,8 @@ class _Decoder:
                 return tuple(self.decode(item) for item in items)
             case {"dict": pairs}:
                 return {key: self.decode(item) for key, item in pairs}
+            case {"counter": pairs}:
+                return Counter(self.decode({"dict": pairs}))
             case {"tensor": number}:
                 return self.copy(number, "cpu")
             case {"device_tensor": number}:

@@ -16,7 +16,7 @@ from fedctl.executor import ExecutorContext
 from fedctl.local.arena import Arena
 from fedctl.local.channel import HostChannel
 from fedctl.local.handle import WorkerHandle
-from fedctl.local.process import EXIT_SECONDS, WorkerProcess, kill_group
+from fedctl.local.process import EXIT_SECONDS, WorkerProcess, hang_up, kill_group
 from fedctl.local.window import HostWindow, Station
 from fedctl.shipping import ship
 from fedctl.tasks import Outcome, Setup
@@ -183,11 +183,12 @@ class Pool:
 
     def close(self) -> None:
         for worker in self._workers:
+            hang_up(worker.channel.connection)
             worker.channel.close()
             if worker.pid is not None and (worker.requests or not worker.ready):
                 kill_group(worker.pid)
         for process in self._processes:
-            process.connection.close()
+            hang_up(process.connection)
         for process in self._processes:
             process.close(EXIT_SECONDS)
         self._workers.clear()

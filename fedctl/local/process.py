@@ -3,9 +3,10 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
-from multiprocessing.connection import Pipe
+from multiprocessing.connection import Connection, Pipe
 
 # Not multiprocessing's spawn, which would run the user's main script again.
 _BOOT = "import sys; sys.path[:] = sys.argv[3:]; from fedctl.local.worker import main; main(*map(int, sys.argv[1:3]))"
@@ -26,6 +27,13 @@ def kill_group(pid: int) -> None:
     """End a worker, and the DataLoader workers that it started."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, signal.SIGKILL)
+
+
+def hang_up(connection: Connection) -> None:
+    """Closing is not enough while a child that the host has forked holds the connection too."""
+    with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fileno())) as duplicate:
+        duplicate.shutdown(socket.SHUT_RDWR)
+    connection.close()
 
 
 class WorkerProcess:

@@ -170,3 +170,55 @@ def test_an_async_workflow_is_refused():
 
     with pytest.raises(SpecError, match="not async"):
         fedctl.run(job(workflow=workflow(run)))
+
+
+def test_a_causal_mask_may_be_a_buffer():
+    def masked():
+        module = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+        module.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(3))
+        return module
+
+    assert torch.equal(fedctl.run(digits_job(model=masked)).model.params["mask"], masked().mask)
+
+
+@pytest.mark.parametrize("options", [{"type": "fedasync", "alpha": 0.01}, {"type": "fedbuff", "server_lr": 0.01}])
+def test_small_steps_add_up_in_half_precision(options):
+    def start():
+        return nn.ParameterDict({"w": nn.Parameter(torch.ones(1, dtype=torch.bfloat16))})
+
+    goal = trainer(lambda model, client: FLModel(params={"w": torch.tensor([1.25])}))
+    result = fedctl.run(job(workflow={**options, "num_rounds": 400}, model=start, trainer=goal))
+    assert result.model.params["w"].item() > 1.2
+
+
+def test_a_workflow_that_saves_now_and_then_resumes_exactly():
+    interruptions = [KeyboardInterrupt]
+
+    def run(self):
+        model = self.load_model()
+        for number in self.rounds(6):
+            if number == 4 and interruptions:
+                raise interruptions.pop()
+            model.params = self.send_model_and_wait(data=model)[0].params
+            if number % 3 == 2:
+                self.save_model(model)
+
+    sparse = workflow(run, resumable=True)
+    with pytest.raises(KeyboardInterrupt):
+        fedctl.run(job(workflow=sparse, checkpoint={"every_seconds": 0}), output="out")
+    objects = {"workflow.type": sparse, "trainer.type": job()["trainer"], "model.type": job()["model"]}
+    assert fedctl.resume("out", set=objects).model.params["w"].item() == 6
+
+
+def test_tasks_that_nobody_waits_for_are_pointed_out():
+    result = fedctl.run(job(workflow=workflow(lambda self: self.send_model())))
+    assert "never waited" in events(result.path, "log")[0]["message"]
+
+
+def test_a_task_can_set_the_learning_rate_by_its_plain_name():
+    def run(self):
+        model = self.load_model()
+        model.meta["trainer"] = {"lr": 0}
+        assert self.send_model_and_wait(data=model)[0].delta.norm() == 0
+
+    fedctl.run(digits_job(workflow=workflow(run)))

@@ -78,7 +78,7 @@ def test_an_error_that_cannot_be_pickled_arrives_as_text():
     def train(model, client):
         raise ValueError("bad batch", threading.Lock())
 
-    with pytest.raises(JobError, match=r"site-1 failed in round 0(.|\n)*in train(.|\n)*bad batch"):
+    with pytest.raises(JobError, match=r"site-1 failed in round 0(.|\n)*test_local_executor.py(.|\n)*bad batch"):
         fedctl.run(job(1, trainer=trainer(train)))
 
 

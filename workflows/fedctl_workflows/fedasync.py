@@ -27,6 +27,7 @@ class FedAsync(ModelController):
 
     def run(self) -> None:
         model, discount = self.load_model(), self.staleness.build()
+        mixed = self.state.get("model") or model.params.widened()  # half precision would round small steps away
         concurrency = self.concurrency or len(self.clients)
         for _ in self.rounds(self.num_rounds):
             while True:
@@ -34,5 +35,6 @@ class FedAsync(ModelController):
                 result = self.receive()
                 if result.error is None and result.num_samples:
                     break
-            model.params = model.params.lerp(result.params, self.alpha * discount(result.staleness))
+            mixed = self.state["model"] = mixed.lerp(result.params, self.alpha * discount(result.staleness))
+            model.params = mixed.narrowed()
             self.save_model(model)

@@ -40,6 +40,7 @@ class FedBuff(ModelController):
 
     def run(self) -> None:
         model, optimizer = self.load_model(), self.server_optimizer.build() if self.server_optimizer else None
+        params = self.state.get("model") or model.params.widened()  # half precision would round small steps away
         fill = self._fill_until_time_up if self.time_budget else self._fill_to_goal
         for _ in self.rounds(self.num_rounds):
             busy = self.concurrency or len(self.clients)
@@ -49,9 +50,10 @@ class FedBuff(ModelController):
             fill(buffer, model, busy)
             delta = buffer.result().params
             if optimizer is None:
-                model.params = model.params.add_(delta, self.server_lr)
+                params.add_(delta, self.server_lr)
             else:
-                model.params = optimizer.step(model.params, delta.mul_(self.server_lr), self.state)
+                params = optimizer.step(params, delta.mul_(self.server_lr), self.state)
+            self.state["model"], model.params = params, params.narrowed()
             self.save_model(model)
 
     def _fill_to_goal(self, buffer: DiscountedMean, model: FLModel, busy: int) -> None:

@@ -191,7 +191,8 @@ class Supervised:
             raise ValueError("it must map option names to numbers")
         if "cohort" in changes:
             raise ValueError("`cohort` cannot change from task to task")
-        options = dict(self._turn_options)
+        options, optimizers = dict(self._turn_options), self._recipe.optimizer_options
+        changes = {f"optimizer.{name}" if name in optimizers else name: value for name, value in changes.items()}
         if "epochs" in changes or "steps" in changes:
             options.update(epochs=None, steps=None)
         changed = Component(Supervised, **options).override(changes)
