@@ -1,9 +1,13 @@
 """fedctl on its default settings, checkpoints included. Like the peers, it evaluates only at the end."""
 
+import json
 from pathlib import Path
+
+from safetensors.numpy import load_file
 
 import fedctl
 from definitions import BATCH, DATA_DIR, LR, chosen, record
+from fedctl_sites import deploy
 
 MODELS = {"MLP": {"type": "mlp", "sizes": [784, 200, 200, 10]}, "LeNet": "lenet", "Blob": "fedctl_parts:Blob"}
 
@@ -29,13 +33,17 @@ def job_for(s):
 
 
 def main():
-    s = chosen()
-    result = fedctl.run(job_for(s), set=fedctl.parse_settings(getattr(s, "set", [])))
-    for line in result.history:
+    s, extra = chosen(), {}
+    if s.workload == "silo-net":
+        extra["server_peak_mb"] = round(deploy(job_for(s), "run") / 1e6)
+    else:
+        fedctl.run(job_for(s), "run", fedctl.parse_settings(getattr(s, "set", [])))
+    history = [json.loads(line) for line in Path("run/history.jsonl").read_text().splitlines()]
+    for line in history:
         record(mark=line["elapsed"])
     if s.silo:
-        assert all(tensor.min() == tensor.max() == s.rounds for tensor in result.model.params.values())
-    record(accuracy=result.metrics.get("test_accuracy"), clients=s.clients, per_round=s.per_round)
+        assert all(array.min() == array.max() == s.rounds for array in load_file("run/model.safetensors").values())
+    record(accuracy=history[-1]["metrics"].get("test_accuracy"), clients=s.clients, per_round=s.per_round, **extra)
 
 
 if __name__ == "__main__":

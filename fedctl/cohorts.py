@@ -30,6 +30,8 @@ class CohortRule:
         """What to start, if anything, given how many tasks are started and not yet delivered."""
         full = self.size * self.lanes
         count = min(waiting, full)
+        if waiting and not more_coming:  # even waves, so that the last is not a few lone tasks
+            count = min(waiting, -(-waiting // (-(-waiting // full) * self.lanes)) * self.lanes)
         if needed_now:
             return self._unblock(waiting, ahead) if more_coming else [Wave(count, self.lanes)]
         affordable = min(_AHEAD_TASKS, _AHEAD_BYTES // max(self.model_bytes, 1))
@@ -37,7 +39,9 @@ class CohortRule:
             count = min(waiting, full + max(1, affordable) - ahead)
         elif ahead + count > max(affordable, 2 * full) or (count < full and more_coming):
             count = 0  # a part-filled wave is held back while later sends could still fill it
-        return [Wave(count, self.lanes)] if count > 0 else []
+        # Half cohorts at the end of a long send let the lanes finish together.
+        is_tail = not more_coming and count == waiting and ahead >= full and count >= 8 * self.lanes
+        return [Wave(count, self.lanes * (1 + is_tail))] if count > 0 else []
 
     def _unblock(self, waiting: int, ahead: int) -> list[Wave]:
         """An asynchronous workflow is waiting for a task that has not been started."""
@@ -53,6 +57,8 @@ class CohortRule:
         """One cohort for each lane, of about equal work, with the longest tasks first in each."""
         if self.size == 1 or len(tasks) <= lanes:
             return [[task] for task in tasks]
+        if len({work(task) for task in tasks}) == 1:  # in order, so that one cohort's results wait for no other's
+            return [list(tasks[len(tasks) * lane // lanes : len(tasks) * (lane + 1) // lanes]) for lane in range(lanes)]
         cohorts: list[list[T]] = [[] for _ in range(lanes)]
         for rank, task in enumerate(sorted(tasks, key=work, reverse=True)):
             row, column = divmod(rank, lanes)

@@ -63,10 +63,12 @@ class Exchange:
         timeout: float,
         callback: Callback | None,
         prepare: Callable[[FLModel], FLModel],
+        will_wait: bool,
     ) -> Batch:
         """``model`` is already the engine's own; ``prepare`` makes it so again after a hook has changed it."""
         batch, batch_id = Batch(min_responses or len(targets), callback), self.scheduler.next_id
         round_, nbytes = self._round_now(), size_of(model)
+        sizes: list[tuple[InFlight, int]] = []
         for index in targets:
             sent = model
             if self._hooks.has_before_send:
@@ -75,10 +77,16 @@ class Exchange:
                 nbytes = size_of(sent := prepare(sent))
             task = self.scheduler.send(name, index, sent, round_, timeout, batch_id)
             batch.open[task.id] = None
-            self._events.emit("task_sent", level="debug", task=task.id, name=name, client=task.client, bytes=nbytes)
+            sizes.append((task, nbytes))
         if targets:
             self.batches[batch_id] = batch
-        self.scheduler.start_at_once()
+        try:
+            self.scheduler.start_at_once()
+            if will_wait and len(targets) > 1:  # so that the workers are busy while the events are written
+                self.scheduler.start_for_waiter()
+        finally:
+            for task, size in sizes:
+                self._events.emit("task_sent", level="debug", task=task.id, name=name, client=task.client, bytes=size)
         return batch
 
     def wait_for(self, batch: Batch) -> None:

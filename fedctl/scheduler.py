@@ -178,15 +178,24 @@ class Scheduler:
             self._now = max(self._now, deadline)
             return None
         if head.lost is None:
-            while waves := self.rule.waves(self._waiting, self._ahead, head.cohort is None, more_coming):
-                for count, lanes in waves:
-                    self._start(count, lanes)
+            self._start_waves(head, more_coming)
             if head.outcome is not None and self._ahead > 1:
                 self._collect(0)  # keeps the workers fed
             while head.outcome is None:
                 self._collect(None)
         self._now = max(self._now, head.due)
         return head
+
+    def _start_waves(self, head: InFlight, more_coming: bool) -> None:
+        while waves := self.rule.waves(self._waiting, self._ahead, head.cohort is None, more_coming):
+            for count, lanes in waves:
+                self._start(count, lanes)
+
+    def start_for_waiter(self) -> None:
+        """Set the workers going on tasks that the workflow is about to wait for."""
+        if not self.executor.wall_clock and (head := self._head()) and head.lost is None:
+            self._start_waves(head, more_coming=False)
+            self._collect(0)
 
     def _next_in_real_time(self, deadline: float) -> InFlight | None:
         while True:

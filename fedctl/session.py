@@ -123,6 +123,7 @@ class Session:
         min_responses: int | None,
         timeout: float,
         callback: Callback | None,
+        will_wait: bool = False,
     ) -> Batch:
         self.progress.catch_up()
         if not isinstance(name, str):
@@ -136,7 +137,7 @@ class Session:
         self.progress.stamp(model)
         # A trainer may return the model that it was given, and must not report these as its own.
         model.metrics = model.num_samples = model.client = model.error = None
-        return self.exchange.send(name, model, indices, min_responses, timeout, callback, prepare)
+        return self.exchange.send(name, model, indices, min_responses, timeout, callback, prepare, will_wait)
 
     def send_and_wait(
         self,
@@ -230,7 +231,8 @@ class _Defaults:
                 result = result.with_params(None)
             results.append(result)
 
-        self._session.exchange.wait_for(self._session.send(task_name, data, targets, min_responses, timeout, collect))
+        batch = self._session.send(task_name, data, targets, min_responses, timeout, collect, will_wait=True)
+        self._session.exchange.wait_for(batch)
         return results
 
     @hookimpl(trylast=True)

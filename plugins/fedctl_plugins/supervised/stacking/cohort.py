@@ -22,7 +22,7 @@ from .graph import UnstackableError
 from .lookahead import LEAST_STEPS, WINDOW_ROWS
 from .replay import Replayer
 from .streams import Stream
-from .updates import Update, extra_copies, is_stackable, update_key
+from .updates import Update, extra_copies, is_plain_sgd, is_stackable, update_key
 from .workspace import Workspace
 
 _TRIAL_EXAMPLES = 64
@@ -52,6 +52,9 @@ class Stacker:
         nbytes = step_bytes(self._compiler.graph(batch_size))
         if cohort_size is None:
             check_size(nbytes, device)
+        if is_plain_sgd(recipe) and batch_size * LEAST_STEPS <= WINDOW_ROWS:
+            layer = self._compiler.input_layer(batch_size)
+            nbytes = step_bytes(layer.graph) if layer else nbytes
         weight_bytes = sum(self._compiler.state[name].nbytes for name in self._compiler.trained)
         width = stack_width(nbytes + (1 + extra_copies(recipe)) * weight_bytes, device)
         # A width of 1 still gains from the recorded step, but a cohort of 1 means the ordinary loop.

@@ -41,6 +41,7 @@ class InputLayer:
         def bind(inputs: Sequence[Tensor], sinks: Sequence[Tensor], streams: Sequence[Stream]) -> Step:
             weight, (size, outputs) = inputs[self.weight], self.graph.inputs[-1].shape
             x = inputs[self.examples].flatten(2)
+            members, weights, targets = x.unbind(), weight.mT.unbind(), sinks[self.sink].unbind()
             product, change = weight.new_empty(2, len(x), size, outputs)
             batch = {i: inputs[i][:, :size].contiguous().clone() for i in range(self.batch, len(inputs))}
             places = [place for i, place in batch.items() if i != self.examples]
@@ -49,20 +50,19 @@ class InputLayer:
             inner = program([*inputs[: self.batch], *batch.values(), product], own_sinks, streams)
 
             def step(keep: float, scale: float) -> Tensor:
-                products = torch.stack([matrix_product(rows, own.T) for rows, own in zip(x, weight, strict=True)])
-                overlaps = torch.stack([matrix_product(rows, rows.T) for rows in x])
-                changes, losses = torch.zeros_like(products), []
-                steps = zip(
-                    products.split(size, 1), overlaps.split(size, 1), changes.split(size, 1), *parts, strict=True
-                )
-                for first_guess, overlap, own_change, *rest in steps:
-                    torch.baddbmm(first_guess, overlap, changes, out=product)  # later steps' changes are still zero
+                pairs = zip(members, weights, strict=True)
+                both = [(matrix_product(rows, own), matrix_product(rows, rows.T)) for rows, own in pairs]
+                products, overlaps = (torch.stack(column) for column in zip(*both, strict=True))
+                changes, losses = torch.empty_like(products), []
+                for done, *rest in zip(range(0, x.shape[1], size), *parts, strict=True):
+                    now = slice(done, done + size)
+                    torch.baddbmm(products[:, now], overlaps[:, now, :done], changes[:, :done], out=product)
                     for place, part in zip(places, rest, strict=True):
                         place.copy_(part)
                     change.zero_()
                     losses.append(inner(keep, scale))
-                    own_change.copy_(change)
-                for sink, own_changes, rows in zip(sinks[self.sink], changes.mT.contiguous(), x, strict=True):
+                    changes[:, now] = change
+                for sink, own_changes, rows in zip(targets, changes.mT.contiguous(), members, strict=True):
                     accumulate([sink], [matrix_product(own_changes, rows)], keep, 1)
                 return torch.stack(losses).sum(0)
 
