@@ -40,7 +40,9 @@ class Shard(Subset[Any]):
         """A copy of the client's rows, when the dataset is a ``TensorDataset``."""
         if not isinstance(self.dataset, TensorDataset):
             raise AttributeError(f"a shard of a {type(self.dataset).__name__} has no tensors")
-        return tuple(tensor[torch.from_numpy(self.indices)] for tensor in self.dataset.tensors)
+        return tuple(
+            tensor.index_select(0, torch.from_numpy(self.indices).to(tensor.device)) for tensor in self.dataset.tensors
+        )
 
 
 def seed_generators(seed: int, device: torch.device) -> None:
