@@ -26,6 +26,8 @@ class ModelController(ABC):
     """
 
     resumable = False
+    needs_params = False
+    """Make a reply to "train" that has examples but neither params nor extras its client's error."""
     confidential = False
     """Keep what single clients did out of the history, events and summary, as differential privacy needs."""
     current_round: int = 0

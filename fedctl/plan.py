@@ -120,7 +120,7 @@ class _Planner:
         sampler = self._built(self._part("sampler", "clients.sampler", "uniform"), "clients.sampler")
         if self.problems or not (spec and workflow and workload):
             raise SpecError(self.problems)
-        document = self._document(spec)
+        document, workload.needs_params = self._document(spec), controller.needs_params
         gc_rounds, failures = workflow.engine_options["memory_gc_rounds"], self.resolver.import_failures
         plan = Plan(
             spec, document, workload, controller, executor, delay, offline, sampler, plugins, gc_rounds, failures

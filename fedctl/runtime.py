@@ -201,8 +201,8 @@ class Runtime:
             return Outcome(task.id, error=describe_error(error), notes=client.notes)
 
     def _check_trained(self, result: FLModel, base: Params, client: Client) -> None:
-        if result.params is None and not result.extras:
-            raise BadUpdateError("its reply has no params; to return only metrics, give the task another name")
+        if result.params is None and not result.extras and self.workload.needs_params:
+            raise BadUpdateError("its reply has no params, which this workflow needs")
         if result.params is None or result.params.version != base.version or self._workspace is None:
             return
         if client.has_used_module and base != self._workspace.module.state_dict():

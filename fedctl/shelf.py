@@ -31,6 +31,8 @@ class Shelf:
     def publish(self, model: FLModel, name: str | None) -> None:
         if name is not None and not (isinstance(name, str) and 0 < len(name.encode()) <= _MAX_NAME_BYTES):
             raise ValueError(f"a model's name is a string of 1 to {_MAX_NAME_BYTES} bytes, but got {name!r}")
+        if isinstance(model, FLModel) and model.params is None and model.params_type is not None:
+            raise JobError("the workflow saved a model whose params it had set to None, as a reply without any has")
         published = self.adopt(model, "the saved model")
         if published.params is None:  # only metrics were saved
             published.params = self.saved[name].params if name in self.saved else None

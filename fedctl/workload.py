@@ -36,6 +36,7 @@ class Workload:
     own_trainers: dict[str, Component]
     evaluator: Component | None
     filters: list[Component]
+    needs_params: bool = False
 
 
 def derive_seed(seed: int, *purpose: object) -> int:

@@ -102,7 +102,8 @@ def test_a_worker_imports_nothing_from_an_untrusted_base(engine, base):
     def train(model, client):
         import importlib.util
 
-        return fedctl.FLModel(metrics={"found": float(importlib.util.find_spec("optional_extra") is not None)})
+        model.metrics = {"found": float(importlib.util.find_spec("optional_extra") is not None)}
+        return model
 
     (base / "optional_extra.py").touch()
     assert engine.submit(job(1, trainer=trainer(train)), base=base).result(60).metrics["found"] == 0

@@ -21,6 +21,7 @@ class CrossSite(ModelController):
     """
 
     resumable = True
+    needs_params = True
 
     num_rounds: PositiveInt = 1
     timeout: NonNegativeFloat = 0

@@ -17,6 +17,7 @@ class Cyclic(ModelController):
     """
 
     resumable = True
+    needs_params = True
 
     num_clients: ClientCount = 2
     num_rounds: NonNegativeInt = 5

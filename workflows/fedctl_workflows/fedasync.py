@@ -19,6 +19,7 @@ class FedAsync(ModelController):
     """
 
     resumable = True
+    needs_params = True
 
     num_rounds: NonNegativeInt = 100
     concurrency: ClientCount | None = None

@@ -24,6 +24,7 @@ class FedAvg(ModelController):
     """
 
     resumable = True
+    needs_params = True
 
     num_clients: ClientCount | None = None
     num_rounds: NonNegativeInt = 5

@@ -25,6 +25,7 @@ class FedBuff(ModelController):
     """
 
     resumable = True
+    needs_params = True
 
     num_rounds: NonNegativeInt = 100
     concurrency: ClientCount | None = None

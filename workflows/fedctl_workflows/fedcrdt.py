@@ -22,6 +22,7 @@ class FedCRDT(ModelController):
     """
 
     resumable = True
+    needs_params = True
 
     num_rounds: NonNegativeInt = 100
     num_clients: ClientCount | None = None

@@ -26,6 +26,7 @@ class Gossip(ModelController):
     """
 
     resumable = True
+    needs_params = True
 
     num_rounds: NonNegativeInt = 5
     topology: Graph | list[tuple[Agent, Agent]] = "ring"

@@ -17,6 +17,7 @@ class Scaffold(ModelController):
     """
 
     resumable = True
+    needs_params = True
 
     num_clients: ClientCount | None = None
     num_rounds: NonNegativeInt = 5
