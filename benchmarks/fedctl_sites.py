@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import time
@@ -20,7 +21,9 @@ def memory_of(server: psutil.Process) -> int:
 
 def deploy(job: dict, output: str) -> int:
     """Returns the peak memory of the server and its worker."""
-    Path("job.json").write_text(json.dumps({**job, "executor": "network"}))
+    Path("job.json").write_text(
+        json.dumps({**job, "executor": {"type": "network", "kit": os.path.abspath("kits/server")}})
+    )
     subprocess.run([*FEDCTL, "provision", "job.json"], check=True)
     commands = [["run", "job.json", "--output", output]]
     commands += [["client", "job.json", "--kit", f"kits/site-{i + 1}"] for i in range(job["clients"]["count"])]

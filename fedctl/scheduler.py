@@ -22,6 +22,7 @@ from fedctl.population import Roster
 from fedctl.tasks import FINISH, Outcome, Task
 from fedctl.workload import derive_seed
 
+_LOOK_SECONDS = 0.0003  # between visits to the executor while there are results to hand over
 TIMED_OUT = "lost: no reply before the timeout"
 # What is kept of each member of a cohort: id, task name, client, seed, meta and round.
 Member = tuple[int, str, int, int, dict[str, Any], int | None]
@@ -75,6 +76,7 @@ class Scheduler:
         self._ends: list[tuple[float, int]] = []  # heaps of (due, id); entries of ended tasks are skipped
         self._unstarted: list[tuple[float, int]] = []
         self._waiting = self._ahead = 0
+        self._next_look = 0.0
         self._own_ids = itertools.count(-1, -1)
         self._own_outcomes: dict[int, Outcome | None] = {}
         self.set_clock(0.0)
@@ -179,7 +181,7 @@ class Scheduler:
             return None
         if head.lost is None:
             self._start_waves(head, more_coming)
-            if head.outcome is not None and self._ahead > 1:
+            if head.outcome is not None and self._ahead > 1 and time.monotonic() > self._next_look:
                 self._collect(0)  # keeps the workers fed
             while head.outcome is None:
                 self._collect(None)
@@ -239,11 +241,14 @@ class Scheduler:
                 stand_in = live[0].model.snapshot()
                 stand_in.meta, stand_in.current_round = meta, round_
                 cohort.append(Task(next(self._own_ids), name, index, stand_in, seed, self.states.get(index)))
+        self._next_look = 0.0
         self.executor.submit(cohort, 0 if self.resident else min(task.due for task in live))
 
     def _collect(self, timeout: float | None) -> None:
         self._check_cancelled()
-        for outcome in self.executor.wait(timeout):
+        outcomes = self.executor.wait(timeout)
+        self._next_look = time.monotonic() + _LOOK_SECONDS
+        for outcome in outcomes:
             task = self.tasks.get(outcome.task)
             if task is not None and task.outcome is None:
                 task.outcome = outcome

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -11,6 +12,9 @@ from fedctl.layout import Group
 
 ALIGNMENT = 64
 _versions = itertools.count()
+# The only way to learn whether views are still alive. Where it is missing, as in the CPU build of torch 2.6, a rising
+# number says that they always are, which costs copies and nothing else.
+_use_count: Callable[[int], int] = getattr(torch._C, "_storage_Use_Count", lambda _: next(_versions))
 
 
 class Block(Protocol):
@@ -90,8 +94,7 @@ class Store:
         return self._flats
 
     def _uses(self) -> int:
-        # The only way to learn whether views are still alive; torch's own CUDA graph pool relies on it.
-        return torch._C._storage_Use_Count(self._storage._cdata)
+        return _use_count(self._storage._cdata)
 
     @property
     def shared(self) -> bool:

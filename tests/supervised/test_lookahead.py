@@ -47,6 +47,12 @@ def windows(monkeypatch):
         (lambda: perceptron(bias=False), {"epochs": 2}, True),
         (lambda: perceptron(nn.ReLU(inplace=True), nn.Dropout(0.3)), {}, True),
         (lambda: perceptron(nn.LayerNorm(200), nn.Tanh()), {"cohort": 2, "batch_size": 10}, True),
+        (lambda: perceptron(nn.Tanh()), {"steps": 5, "batch_size": 3, "sizes": (30, 9)}, True),
+        (
+            lambda: perceptron(nn.Tanh()),
+            {"steps": 25, "batch_size": 3, "sizes": (30, 9), "local_keys": ("1.weight",)},
+            True,
+        ),
         (lambda: perceptron(nn.Tanh()), {"proximal_mu": 0.1}, False),
         (lambda: perceptron(nn.Tanh()), {"clip_grad_norm": 1}, False),
         (Skip, {}, False),
@@ -55,7 +61,7 @@ def windows(monkeypatch):
 )
 def test_it_matches_the_ordinary_loop(build, options, applies, windows):
     torch.manual_seed(0)
-    stacked, ordinary = pair(build(), labelled(16, 16, count=sum(SIZES)), sizes=SIZES, **options)
+    stacked, ordinary = pair(build(), labelled(16, 16, count=sum(SIZES)), **{"sizes": SIZES, **options})
     assert_same(stacked.train(), ordinary.train(), 1e-4)
     assert not stacked.fallbacks
     assert any(12 < rows <= lookahead.WINDOW_ROWS for rows in windows) == applies
@@ -67,6 +73,14 @@ def test_any_dataset_in_double_precision(windows):
     for result, reference in zip(stacked.train(), ordinary.train(), strict=True):
         torch.testing.assert_close(result.params.read(), reference.params.read(), atol=1e-12, rtol=0)
     assert windows
+
+
+@pytest.mark.parametrize("size", [24, 160])
+def test_equal_shards_go_from_the_tasks_to_the_results_and_leave_the_tasks_alone(size):
+    stacked, ordinary = pair(perceptron(nn.Tanh()), labelled(256, count=3 * size), sizes=[size] * 3)
+    assert_same(stacked.train(), ordinary.train(), 1e-4)
+    assert stacked.params == ordinary.params
+    assert not stacked.fallbacks
 
 
 def test_earlier_cohorts_leave_no_trace():

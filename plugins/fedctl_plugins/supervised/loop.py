@@ -69,7 +69,7 @@ def train_alone(turn: Turn) -> FLModel:
     weights = (recipe.objective.weight(len(rows)) for rows in turn.batches)
     loss_sum = sum(loss * weight for loss, weight in zip(torch.stack(losses).tolist(), weights, strict=True))
     tensors = module.state_dict(keep_vars=True)
-    return turn.finish(pack(params, pieces_of(params.layout, tensors)), tensors, loss_sum)
+    return turn.finish(pack(params.empty_like(), pieces_of(params.layout, tensors)), tensors, loss_sum)
 
 
 class _LightSGD:

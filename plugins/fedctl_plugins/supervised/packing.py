@@ -1,6 +1,6 @@
 """Copies between a model's flat buffers and its separate tensors, a whole buffer at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -16,13 +16,24 @@ def pieces_of(layout: Layout, tensors: Mapping[str, Tensor]) -> Pieces:
     return [[tensors[name].detach().reshape(-1) for name in names] for names, _ in layout.contents]
 
 
-def unpack(params: Params, pieces: Pieces) -> None:
-    for flat, (_, sizes), targets in zip(params.flats, params.layout.contents, pieces, strict=True):
-        torch._foreach_copy_(targets, flat.split_with_sizes(sizes))
+def unpack(params: Params, pieces: Pieces, but: str | None = None) -> None:
+    for parts, own in _pairs(params.layout, params.flats, pieces, but):
+        torch._foreach_copy_(own, parts)
 
 
-def pack(like: Params, pieces: Pieces) -> Params:
-    params = like.empty_like()
-    for flat, (_, sizes), sources in zip(params.writable_flats(), like.layout.contents, pieces, strict=True):
-        torch._foreach_copy_(flat.split_with_sizes(sizes), sources)
+def pack(params: Params, pieces: Pieces, but: str | None = None) -> Params:
+    """Fill `params`, and return it."""
+    for parts, own in _pairs(params.layout, params.writable_flats(), pieces, but):
+        torch._foreach_copy_(parts, own)
     return params
+
+
+def _pairs(
+    layout: Layout, flats: list[Tensor], pieces: Pieces, but: str | None
+) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+    for flat, (names, sizes), own in zip(flats, layout.contents, pieces, strict=True):
+        parts, own = list(flat.split_with_sizes(sizes)), list(own)
+        if but in names:
+            del parts[names.index(but)], own[names.index(but)]
+        if parts:
+            yield parts, own

@@ -1,7 +1,7 @@
 """Runs the turns of a cohort through the stacked step."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
 from itertools import groupby, pairwise
 
@@ -92,13 +92,15 @@ class Stacker:
         self._check(turns)
         space.load_frozen(turns[0].model.params)
         updates: list[Update] = []
+        moves = list(self._joined(self._moves(turns), turns))
+        first, last = (self._input_weight(move, len(turns)) for move in (moves[0], moves[-1]))
         for row, turn in enumerate(turns):
-            space.load(row, turn.model.params, local_tensors(turn.model.params, turn.client))
+            space.load(row, turn.model.params, local_tensors(turn.model.params, turn.client), but=first)
         for _, alike in groupby(turns, update_key):
             members = list(alike)
             updates += [Update(space, members, len(updates), self._compiler.trained)] * len(members)
+        results = [turn.model.params.empty_like() for turn in turns]
 
-        moves = list(self._joined(self._moves(turns, updates), turns, updates))
         if (largest := max(move.batch_size * move.steps for move in moves)) > space.batch_capacity:
             space.reserve(largest)
             self._steps.clear()
@@ -112,14 +114,32 @@ class Stacker:
         space.losses.zero_()
         fed = feed(turns, moves, [place for _, place, _ in steps], self._compiler, self._streams)
         with torch.inference_mode():
-            for (number, start, stop, batch_size, _), (step, _, loss_sums) in zip(fed, steps, strict=True):
-                losses = updates[start].apply(step, start, stop, number)
-                loss_sums.add_(losses, alpha=self._objective.weight(batch_size))
+            for move, (step, _, loss_sums) in zip(fed, steps, strict=True):
+                ends = first if move is moves[0] else None, last if move is moves[-1] else None
+                with self._in_place(move, turns, results, *ends) if any(ends) else nullcontext():
+                    losses = updates[move.start].apply(step, move.start, move.stop, move.number)
+                loss_sums.add_(losses, alpha=self._objective.weight(move.batch_size))
         while self._replayer.notes:
             turns[0].client.log(*self._replayer.notes.pop(0))
-        trained = [space.unload(row, turn.model.params) for row, turn in enumerate(turns)]
-        ends = zip(turns, trained, space.losses.tolist(), strict=False)
-        return [turn.finish(*tensors, loss) for turn, tensors, loss in ends]
+        trained = [space.unload(row, result, but=last) for row, result in enumerate(results)]
+        rows = zip(turns, trained, space.losses.tolist(), strict=False)
+        return [turn.finish(*tensors, loss) for turn, tensors, loss in rows]
+
+    def _input_weight(self, move: Move, members: int) -> str | None:
+        """The weight that this move, as a turn's first or last, can take from the tasks or put in the results."""
+        layer = self._compiler.input_layer(move.batch_size) if move.steps > 1 else None
+        name = list(self._compiler.state)[layer.weight] if layer and move.stop - move.start == members else None
+        return None if name is None or self._layout.slots[name].fixed else name
+
+    def _in_place(
+        self, move: Move, turns: Sequence[Turn], results: Sequence[Params], first: str | None, last: str | None
+    ) -> AbstractContextManager[None]:
+        layer, slots = self._compiler.input_layer(move.batch_size), self._layout.slots
+        assert layer is not None
+        sources = [slots[first].view(turn.model.params.flats) for turn in turns] if first else ()
+        return layer.rerouted(
+            sources, [slots[last].view(params.writable_flats()) for params in results] if last else ()
+        )
 
     def _check(self, turns: Sequence[Turn]) -> None:
         first = turns[0].model.params
@@ -133,9 +153,10 @@ class Stacker:
             if is_other_base and not all(map(torch.equal, params.fixed_flats, first.fixed_flats)):
                 raise UnstackableError("the members' frozen parameters differ")
 
-    def _moves(self, turns: Sequence[Turn], updates: Sequence[Update]) -> Iterator[Move]:
+    def _moves(self, turns: Sequence[Turn]) -> Iterator[Move]:
         """All take their first step, then their second, and so on. Neighbours share a move whenever they can."""
         sizes = [[len(rows) for rows in turn.batches] for turn in turns]
+        updates = list(map(update_key, turns))
         for number in range(max(map(len, sizes))):
             start = 0
             kinds = [(own[number] if number < len(own) else 0, u) for own, u in zip(sizes, updates, strict=True)]
@@ -147,7 +168,7 @@ class Stacker:
                     yield from (Move(number, row, row + 1, size) for row in range(start, stop))
                 start = stop
 
-    def _joined(self, moves: Iterator[Move], turns: Sequence[Turn], updates: Sequence[Update]) -> Iterator[Move]:
+    def _joined(self, moves: Iterator[Move], turns: Sequence[Turn]) -> Iterator[Move]:
         """Runs of moves of one shape, as windows of several steps wherever `lookahead` applies."""
         # Reading ahead would reorder the draws of the dataset and the model.
         may_read_ahead = not (self._compiler.draws_random_numbers and runs_user_code(turns))
@@ -158,7 +179,8 @@ class Stacker:
             if (
                 is_worthwhile
                 and may_read_ahead
-                and updates[start].is_plain_sgd
+                and is_plain_sgd(turns[start].recipe)
+                and turns[start].control is None
                 and self._looks_ahead(stop - start, size)
             ):
                 for first, last in pairwise(len(run) * window // windows for window in range(windows + 1)):

@@ -5,13 +5,14 @@ is `W + G'X`, so a batch `x` gives `xW' + (xX')G`. Two large products then repla
 spend most of their time on reading the weight.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from .codegen import Program, Step, accumulate
+from .codegen import Program, Step
 from .graph import Call, Graph, Value
 from .onednn import matrix_product
 from .streams import Stream
@@ -34,6 +35,17 @@ class InputLayer:
     examples: int
     batch: int
     sink: int
+    _sources: Sequence[Tensor] = ()
+    _targets: Sequence[Tensor] = ()
+
+    @contextmanager
+    def rerouted(self, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> Iterator[None]:
+        """Have a window read each member's weight from elsewhere, or leave it elsewhere, which saves copying it."""
+        self._sources, self._targets = sources, targets
+        try:
+            yield
+        finally:
+            self._sources = self._targets = ()
 
     def windowed(self, program: Program) -> Program:
         """From the program of `graph`, one whose batch holds the rows of several steps. It sums their losses."""
@@ -41,7 +53,7 @@ class InputLayer:
         def bind(inputs: Sequence[Tensor], sinks: Sequence[Tensor], streams: Sequence[Stream]) -> Step:
             weight, (size, outputs) = inputs[self.weight], self.graph.inputs[-1].shape
             x = inputs[self.examples].flatten(2)
-            members, weights, targets = x.unbind(), weight.mT.unbind(), sinks[self.sink].unbind()
+            members, weights, own_targets = x.unbind(), weight.unbind(), sinks[self.sink].unbind()
             product, change = weight.new_empty(2, len(x), size, outputs)
             batch = {i: inputs[i][:, :size].contiguous().clone() for i in range(self.batch, len(inputs))}
             places = [place for i, place in batch.items() if i != self.examples]
@@ -50,8 +62,9 @@ class InputLayer:
             inner = program([*inputs[: self.batch], *batch.values(), product], own_sinks, streams)
 
             def step(keep: float, scale: float) -> Tensor:
-                pairs = zip(members, weights, strict=True)
-                both = [(matrix_product(rows, own), matrix_product(rows, rows.T)) for rows, own in pairs]
+                sources, targets = self._sources or weights, self._targets or own_targets
+                pairs = zip(members, sources, strict=True)
+                both = [(matrix_product(rows, own.T), matrix_product(rows, rows.T)) for rows, own in pairs]
                 products, overlaps = (torch.stack(column) for column in zip(*both, strict=True))
                 changes, losses = torch.empty_like(products), []
                 for done, *rest in zip(range(0, x.shape[1], size), *parts, strict=True):
@@ -62,8 +75,9 @@ class InputLayer:
                     change.zero_()
                     losses.append(inner(keep, scale))
                     changes[:, now] = change
-                for sink, own_changes, rows in zip(targets, changes.mT.contiguous(), members, strict=True):
-                    accumulate([sink], [matrix_product(own_changes, rows)], keep, 1)
+                for source, target, own, rows in zip(sources, targets, changes.mT.contiguous(), members, strict=True):
+                    # `keep` is 1 in training, and 0 in the trial that asks for the gradient alone.
+                    torch.add(matrix_product(own, rows), source, alpha=keep, out=target)
                 return torch.stack(losses).sum(0)
 
             return step

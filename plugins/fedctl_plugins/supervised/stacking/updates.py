@@ -48,7 +48,6 @@ class Update:
         self._optimizers: dict[int, torch.optim.Optimizer] = {}
         self._moments = _moments(self._recipe)
         self.sink = _sink(self._recipe)
-        self.is_plain_sgd = is_plain_sgd(self._recipe) and not self._corrects
 
         if self._recipe.proximal_mu:
             torch._foreach_copy_(space.rows("anchors", start, stop), space.rows("weights", start, stop))

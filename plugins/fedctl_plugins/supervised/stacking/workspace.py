@@ -51,8 +51,8 @@ class Workspace:
         """Where the examples of a step go, member after member."""
         return [arena[: members * batch_size] for arena in self._arenas]
 
-    def load(self, row: int, params: Params, local: Mapping[str, Tensor]) -> None:
-        unpack(params, self._pieces[row])
+    def load(self, row: int, params: Params, local: Mapping[str, Tensor], but: str | None) -> None:
+        unpack(params, self._pieces[row], but)
         for name in self._local:
             self.state[name][row].copy_(local[name])
 
@@ -62,6 +62,6 @@ class Workspace:
                 tensor.detach().copy_(self._layout.slots[name].view(params.fixed_flats))
             self._frozen_version = params.fixed_version
 
-    def unload(self, row: int, like: Params) -> tuple[Params, dict[str, Tensor]]:
+    def unload(self, row: int, into: Params, but: str | None) -> tuple[Params, dict[str, Tensor]]:
         """A member's travelling tensors, copied, and its local ones, not copied."""
-        return pack(like, self._pieces[row]), {name: self.state[name][row] for name in self._local}
+        return pack(into, self._pieces[row], but), {name: self.state[name][row] for name in self._local}
