@@ -28,7 +28,7 @@ def print_table(runs):
     for (workload, peer), (round_s, wall_s, memory, accuracy) in medians.items():
         ours = medians[workload, "fedctl"]
         leads = [f"{theirs / own:.1f}x" * (peer != "fedctl") for theirs, own in ((round_s, ours[0]), (wall_s, ours[1]))]
-        cells = [f"{round_s * 1000:.4g}", leads[0], f"{wall_s:.1f}", leads[1], f"{memory:.0f}"]
+        cells = [f"{round_s * 1000:.5g}", leads[0], f"{wall_s:.1f}", leads[1], f"{memory:.0f}"]
         cells = [workload, peer, str(len(runs[workload, peer])), *cells, f"{accuracy:.3f}" if accuracy else ""]
         print(f"| {' | '.join(cells)} |")
 

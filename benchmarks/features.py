@@ -27,11 +27,12 @@ def seconds_per_turn(workload, settings):
 
 
 def engine():
-    idle = {"data": None, "trainer": "fedctl_parts:Idle", "model.sizes": [4, 3], "workflow.num_rounds": 100}
+    idle = {"data": None, "trainer": "fedctl_parts:Idle", "model.sizes": [4, 3]}
+    rounds = {"workflow.num_rounds": 100}
     for clients in (1000, 1_000_000):
         yield (
             f"Idle task, FedAvg, {clients:,} clients",
-            f"{seconds_per_turn('device', {**idle, 'clients.count': clients}) * 1e6:.0f} us",
+            f"{seconds_per_turn('device', {**idle, 'clients.count': clients, **rounds}) * 1e6:.0f} us",
         )
     for name, options in {"fedasync": {"concurrency": 100, "num_rounds": 5000}, "cyclic": {"num_rounds": 1000}}.items():
         yield (
