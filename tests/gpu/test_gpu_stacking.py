@@ -69,10 +69,10 @@ def test_a_cuda_graph_trains_as_the_ordinary_loop_does(optimizer):
 def test_a_cohort_is_halved_until_it_fits(monkeypatch):
     expected, moves = run(cohort=1)[0], Stacker._moves
 
-    def moves_in_little_memory(self, turns, updates):
+    def moves_in_little_memory(self, turns):
         if len(turns) > 1:
             raise torch.OutOfMemoryError
-        return moves(self, turns, updates)
+        return moves(self, turns)
 
     monkeypatch.setattr(Stacker, "_moves", moves_in_little_memory)
     weights, log = run()
