@@ -97,8 +97,8 @@ class Layout:
         entries = []
         first_names: dict[int, str] = {}
         for name, tensor in module.state_dict(keep_vars=True).items():
-            if not isinstance(tensor, Tensor):
-                raise TypeError(f"the model's state_dict holds a {type(tensor).__name__} at {name!r}, not a tensor")
+            if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided or tensor.is_quantized:
+                raise TypeError(f"a state_dict can hold only dense, unquantized tensors, and {name!r} is not one")
             if name in local:
                 role = Role.LOCAL
             elif isinstance(tensor, nn.Parameter):
@@ -129,8 +129,23 @@ class Layout:
                 contents[slot.group][1].append(slot.size)
         return contents
 
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: slot.shape for name, slot in self.slots.items()}
+
+    def views(self, flats: list[Tensor]) -> dict[str, Tensor]:
+        """The travelling tensors in ``flats``, tied ones under their first name. Cheaper than a ``view`` of each."""
+        shapes = self.shapes
+        return {
+            name: piece if len(shapes[name]) == 1 else piece.view(shapes[name])
+            for flat, (names, sizes) in zip(flats, self.contents, strict=True)
+            for name, piece in zip(names, flat.split_with_sizes(sizes), strict=True)
+        }
+
     def mismatch(self, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
         """Why tensors of these shapes do not fit, or None. Fixed keys and tied duplicates may be absent."""
+        if shapes == self.shapes:
+            return None
         for name, shape in shapes.items():
             if (slot := self.slots.get(name)) is None:
                 return f"unexpected key {name!r}"

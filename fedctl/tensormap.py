@@ -101,9 +101,11 @@ class TensorMap(MutableMapping[str, Tensor]):
         return slot.view(self._writable(slot.fixed) if writable else store.flats)
 
     def _fill(self, tensors: Mapping[str, Tensor]) -> None:
-        for name, tensor in tensors.items():
-            if self._layout.aliases.get(name) not in tensors:
-                self._view(name, writable=False).copy_(tensor.detach())
+        if names := [name for name in tensors if self._layout.aliases.get(name) not in tensors]:
+            places = self._layout.views(self.flats)
+            targets = [places[name] if name in places else self._view(name, writable=False) for name in names]
+            with torch.no_grad():
+                torch._foreach_copy_(targets, [tensors[name] for name in names])
 
     def _names(self) -> Mapping[str, object]:
         return self._layout.slots if self._loose is None else self._loose
@@ -185,7 +187,8 @@ class TensorMap(MutableMapping[str, Tensor]):
 
         In a trainer they last only for the task. To keep a model longer, keep the ``Params``.
         """
-        return {name: self._view(name, writable=False) for name in self}
+        loose = dict.fromkeys(self) if self._loose is None else self._loose
+        return {name: self._view(name, writable=False) if tensor is None else tensor for name, tensor in loose.items()}
 
     def snapshot(self) -> Self:
         """The present values, safe from later writes to either side. It costs a copy only while a view is alive."""
@@ -204,8 +207,10 @@ class TensorMap(MutableMapping[str, Tensor]):
     copy = clone = __copy__ = snapshot
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
-        loose, slots = self._loose or {}, self._layout.slots
-        return {name: slots[name].shape if (t := loose.get(name)) is None else tuple(t.shape) for name in self}
+        shapes = self._layout.shapes
+        if self._loose is None:
+            return shapes
+        return {name: shapes[name] if tensor is None else tensor.shape for name, tensor in self._loose.items()}
 
     def fits(self, other: "TensorMap") -> bool:
         """Whether ``like`` would take the other's tensors."""

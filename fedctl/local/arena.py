@@ -46,6 +46,7 @@ class Arena:
         self.descriptor = nameless_file() if descriptor is None else descriptor
         self._mappings: dict[int, mmap.mmap] = {}
         self._free: defaultdict[int, list[Address]] = defaultdict(list)
+        self._mapped: set[Address] = set()  # the blocks whose pages this process has touched
         self._segment, self._used, self._total = (0, 0), 0, 0
         self._lock = threading.RLock()
 
@@ -57,7 +58,13 @@ class Arena:
             if self.descriptor < 0:  # a model has outlived its job
                 return DeviceBlock(nbytes, torch.device("cpu"))
             free = self._free[size]
-            return SharedBlock(self, free.pop() if free else self._carve(size), free.append)
+            is_reused = bool(free)
+            block = SharedBlock(self, address := free.pop() if free else self._carve(size), free.append)
+            if is_reused and address not in self._mapped:
+                # Reading maps another process's pages sixteen at a time, where writing would fault on each.
+                block.mapping[address[2] : address[2] + nbytes : mmap.PAGESIZE]
+            self._mapped.add(address)
+            return block
 
     def adopt(self, address: Address) -> SharedBlock:
         """A block that another process has given to this one, and that joins this pool when it is let go."""

@@ -21,7 +21,8 @@ from fedctl.local.window import HostWindow, Station
 from fedctl.shipping import ship
 from fedctl.tasks import Outcome, Setup
 
-_BATCH_SECONDS = 0.003  # tasks far shorter than this share a message
+# Short tasks share a message: each one takes a core from a worker, and leaves its caches cold.
+_SHORT_MESSAGE_SECONDS, _LONG_MESSAGE_SECONDS = 0.003, 0.025
 _PREFETCH_SECONDS = 0.05
 
 
@@ -114,22 +115,30 @@ class Pool:
 
     def _dispatch(self, is_needed: bool) -> None:
         """While the workflow has results to get on with, tiny tasks wait to share a message."""
-        batch = max(1, int(_BATCH_SECONDS / self._seconds_per_cohort))
-        if len(self.backlog) < (1 if is_needed else batch):
+        fewest = self._cohorts_in(_SHORT_MESSAGE_SECONDS)
+        if len(self.backlog) < (1 if is_needed else fewest):
             return
         share = self.context.core_share()
         for worker in self._idle[::-1]:
             if share is not None and sum(bool(each.requests) for each in self._workers) >= share:
                 return
-            if taken := self.backlog.take(min(-(-len(self.backlog) // self.size), batch), worker):
+            if taken := self.backlog.take(min(-(-len(self.backlog) // self.size), self._portion()), worker):
                 self._idle.remove(worker)
                 worker.send(taken)
         # A second request spares a worker the wait for the host. The last cohorts go to whoever is free first.
         if self._seconds_per_cohort < _PREFETCH_SECONDS and not self.stations and (share or self.size) >= self.size:
             for worker in self._workers:
-                has_room = len(worker.requests) == 1 and len(self.backlog) >= self.size * batch
-                if has_room and (taken := self.backlog.take(batch, worker)):
+                has_room = len(worker.requests) == 1 and len(self.backlog) >= self.size * fewest
+                if has_room and (taken := self.backlog.take(self._portion(), worker)):
                     worker.send(taken)
+
+    def _cohorts_in(self, seconds: float) -> int:
+        return max(1, int(seconds / self._seconds_per_cohort))
+
+    def _portion(self) -> int:
+        """Messages shrink with the backlog, so that the workers finish together."""
+        portion = min(len(self.backlog) // (3 * self.size), self._cohorts_in(_LONG_MESSAGE_SECONDS))
+        return max(portion, self._cohorts_in(_SHORT_MESSAGE_SECONDS))
 
     def _read(self, worker: WorkerHandle) -> list[Outcome]:
         try:
