@@ -67,9 +67,9 @@ class ModelController(ABC):
         return self._session.scheduler.roster
 
     @property
-    def in_flight(self) -> list[InFlight]:
-        """The tasks whose end the workflow has yet to see, each with its ``client``, ``round`` and ``sent`` time."""
-        return self._session.in_flight()
+    def in_flight(self) -> Sequence[InFlight]:
+        """A live view of the tasks whose end is still to be seen, each with ``client``, ``round`` and ``sent``."""
+        return self._session.exchange.outstanding
 
     def load_model(self, name: str | None = None) -> FLModel:
         """The model last saved, also before a resume, or else the initial one. A name gives a further model."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,6 +43,28 @@ class Tally:
     errors_since: int = 0  # the round of the first of those
 
 
+class Outstanding(Sequence[InFlight]):
+    """Not a list, because asynchronous workflows take its length at every upload."""
+
+    def __init__(self, unread: deque[tuple[InFlight, FLModel]], running: dict[int, InFlight]) -> None:
+        self._unread, self._running = unread, running
+
+    def __len__(self) -> int:
+        return len(self._unread) + len(self._running)
+
+    def __iter__(self) -> Iterator[InFlight]:
+        return iter([*(task for task, _ in self._unread), *self._running.values()])  # safe from sends and receives
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(self)[index]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+
 class Exchange:
     def __init__(
         self, scheduler: Scheduler, hooks: Hooks, events: EventLog, skip_errors: bool, round_now: Callable[[], int]
@@ -51,6 +73,7 @@ class Exchange:
         self._skip_errors, self._round_now = skip_errors, round_now
         self.batches: dict[int, Batch] = {}
         self.unread: deque[tuple[InFlight, FLModel]] = deque()  # ended while the workflow waited for others
+        self.outstanding = Outstanding(self.unread, scheduler.tasks)
         self.tally = Tally()
         self.train_metrics = MetricsMean()
 

@@ -203,9 +203,11 @@ class Runtime:
     def _check_trained(self, result: FLModel, base: Params, client: Client) -> None:
         if result.params is None and not result.extras and self.workload.needs_params:
             raise BadUpdateError("its reply has no params, which this workflow needs")
-        if result.params is None or result.params.version != base.version or self._workspace is None:
+        if result.params is None or self._workspace is None or not client.has_used_module:
             return
-        if client.has_used_module and base != self._workspace.module.state_dict():
+        if name := self._workspace.unfrozen():
+            client.log(f"unfroze {name!r}, but what is frozen in the job's model never leaves a client", "warning")
+        if result.params.version == base.version and base != self._workspace.module.state_dict():
             client.log("trained client.module but returned the model as it came: return its state_dict()", "warning")
 
     def filter(self, result: FLModel, task: Task, client: Client) -> int:

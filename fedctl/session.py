@@ -22,7 +22,7 @@ from fedctl.plan import Plan
 from fedctl.population import Roster
 from fedctl.progress import Progress
 from fedctl.rundir import RunDirectory
-from fedctl.scheduler import InFlight, Scheduler
+from fedctl.scheduler import Scheduler
 from fedctl.shelf import Shelf
 from fedctl.tasks import BUILD_MODEL, FINISH, Setup
 from fedctl.workload import derive_seed
@@ -65,9 +65,6 @@ class Session:
                     raise JobError(message)
                 self.events.emit("log", level="warning", message=message, client=name)
 
-    def in_flight(self) -> list[InFlight]:
-        return [*(task for task, _ in self.exchange.unread), *self.scheduler.tasks.values()]
-
     def load_model(self, name: str | None) -> FLModel:
         if (saved := self.shelf.saved.get(name)) is not None:
             return saved.snapshot()
@@ -88,7 +85,7 @@ class Session:
         if name is None:
             self.progress.note_save(model)
         if self.hooks.call("save_model", model=self.shelf.saved[name].snapshot(), name=name) is False:
-            self.shelf.mark_for_disk(name)
+            self.shelf.for_disk.add(name)
 
     def sample_clients(self, count: int | None, among: Sequence[str] | None) -> list[str]:
         self.progress.catch_up()
@@ -237,7 +234,7 @@ class _Defaults:
 
     @hookimpl(trylast=True)
     def save_model(self, name: str | None) -> bool:
-        self._session.shelf.mark_for_disk(name)
+        self._session.shelf.for_disk.add(name)
         return True
 
     @hookimpl(trylast=True)

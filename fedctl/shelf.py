@@ -49,8 +49,5 @@ class Shelf:
         if name is None and model.params is not None and model.params.layout is self.reference.layout:
             self.reference = model.params  # lets the initial model go
 
-    def mark_for_disk(self, name: str | None) -> None:
-        self.for_disk.add(name)
-
     def files(self) -> dict[str | None, Params]:
         return {name: params for name in self.for_disk if (params := self.saved[name].params)}

@@ -43,7 +43,10 @@ def initial_params(
         if not (matches := fnmatch.filter(tensors, pattern)):
             raise SpecError([Problem("trainer.local_keys", f"{pattern!r} matches no tensor of the model")])
         local.update(matches)
-    layout = Layout.of_module(module, local)
+    try:
+        layout = Layout.of_module(module, local)
+    except TypeError as error:
+        raise SpecError([Problem("model", str(error))]) from None
     if weights is not None:
         stored = _read_weights(weights, layout)
         for first, alias in ((first, alias) for alias, first in layout.aliases.items() if alias in stored):
@@ -77,6 +80,7 @@ class Workspace:
         self._layout: Layout | None = None
         self._tensors = module.state_dict(keep_vars=True)
         self._trainable = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
+        self._frozen = [(name, each) for name, each in module.named_parameters() if not each.requires_grad]
         self._memory = [(tensor, tensor.data) for tensor in (*module.parameters(), *module.buffers())]
         self._own_hooks = {key for parameter in module.parameters() for hooks in _hooks(parameter) for key in hooks}
         stored = set(map(id, self._tensors.values()))
@@ -110,6 +114,10 @@ class Workspace:
                 self._copy(params)
         return self.module
 
+    def unfrozen(self) -> str | None:
+        """A frozen parameter that the module's present holder has made trainable, if there is one."""
+        return next((name for name, parameter in self._frozen if parameter.requires_grad), None)
+
     def _copy(self, params: Params) -> None:
         layout = params.layout
         if layout is not self._layout:
@@ -117,10 +125,8 @@ class Workspace:
                 raise ValueError(f"the task's params do not fit the job's model at {odd}")
             self._layout, self._fixed_version = layout, None
             self._fixed = [(self._tensors[name], slot) for name, slot in layout.slots.items() if slot.fixed]
-        for flat, (names, sizes) in zip(params.flats, layout.contents, strict=True):
-            pieces = zip(flat.split_with_sizes(sizes), names, strict=True)
-            sources = [piece.view(layout.slots[name].shape) for piece, name in pieces]
-            torch._foreach_copy_([self._tensors[name] for name in names], sources)
+        if sources := layout.views(params.flats):
+            torch._foreach_copy_([self._tensors[name] for name in sources], list(sources.values()))
         is_same, is_unwritten = self._fixed_version == params.fixed_version, torch._C._is_cow_tensor  # type: ignore[attr-defined]
         for tensor, slot in [pair for pair in self._fixed if not (is_same and is_unwritten(pair[0]))]:
             tensor.copy_(slot.view(params.fixed_flats))

@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 import warnings
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import recv_handle
 from typing import NoReturn
 
@@ -122,8 +122,12 @@ def _threads_and_files() -> tuple[int, int] | None:
 
 
 def _watch(lifeline: int, grace: float, children: list[int]) -> None:
+    parent = os.getppid()
+
     def wait_for_the_end() -> None:
-        os.read(lifeline, 1)
+        # A child that the host has forked can hold the lifeline open after the host's death.
+        while not wait([lifeline], _GRACE_SECONDS) and os.getppid() == parent:
+            pass
         time.sleep(grace)
         for pid in (*children, os.getpid()):
             kill_group(pid)

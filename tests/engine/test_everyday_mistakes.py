@@ -29,6 +29,30 @@ def test_training_the_module_but_returning_the_task_is_pointed_out():
     assert "state_dict()" in events(fedctl.run(job(trainer=trainer(train))).path, "log")[0]["message"]
 
 
+def test_unfreezing_a_parameter_at_a_client_is_pointed_out():
+    def train(model, client):
+        return FLModel(params=client.module.requires_grad_().state_dict())
+
+    def model():
+        return nn.Sequential(nn.Linear(1, 1).requires_grad_(False), nn.Linear(1, 1))
+
+    assert (
+        "unfroze '0.weight'" in events(fedctl.run(job(model=model, trainer=trainer(train))).path, "log")[0]["message"]
+    )
+
+
+def test_a_state_dict_that_is_not_all_dense_tensors_is_refused():
+    class Extra(nn.Linear):
+        def get_extra_state(self):
+            return {"version": 2}
+
+    sparse = nn.Linear(1, 1)
+    sparse.register_buffer("edges", torch.eye(2).to_sparse())
+    for model, key in ((lambda: Extra(1, 1), "_extra_state"), (lambda: sparse, "edges")):
+        with pytest.raises(SpecError, match=f"model: .*{key}"):
+            fedctl.run(job(model=model))
+
+
 def test_a_job_that_has_stopped_working_does_not_complete():
     failing = trainer(lambda model, client: 1 / 0 if model.current_round else model)
     with pytest.raises(JobError, match="since round 1"):

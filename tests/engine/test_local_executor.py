@@ -185,6 +185,28 @@ def test_no_worker_outlives_its_controller(number, status):
     wait_until(lambda: not any(map(alive, workers)), 10)
 
 
+FORKING_HOST = """
+import os, sys, time, fedctl
+class Forks(fedctl.ModelController):
+    def run(self):
+        print(os.fork() or time.sleep(60), flush=True)
+        time.sleep(60)
+fedctl.run({"workflow": Forks, "clients": {"count": 1}, "model": {"type": "mlp", "sizes": [1, 1]}, "trainer": object})
+"""
+
+
+def test_no_worker_outlives_a_killed_host_that_had_forked():
+    with psutil.Popen([sys.executable, "-c", FORKING_HOST], stdout=subprocess.PIPE) as host:
+        fork = psutil.Process(int(host.stdout.readline()))
+        workers = set(host.children(recursive=True)) - {fork}
+        host.kill()
+    try:
+        assert workers
+        wait_until(lambda: not any(map(alive, workers)), 10)
+    finally:
+        fork.kill()
+
+
 def test_jobs_leave_the_host_as_they_found_it():
     def footprint():
         me = psutil.Process()
