@@ -12,8 +12,9 @@ from measure import HERE, SUPPORTED, python_of
 COLUMNS = ("round_s", "wall_s", "peak_pss_mb", "accuracy")
 
 
-def measure(peer, workload):
-    done = subprocess.run([sys.executable, HERE / "measure.py", peer, workload], stdout=subprocess.PIPE, check=True)
+def measure(peer, workload, *options):
+    command = [sys.executable, HERE / "measure.py", peer, workload, *options]
+    done = subprocess.run(command, stdout=subprocess.PIPE, check=True)
     print(done.stdout.decode().strip(), file=sys.stderr)
     return json.loads(done.stdout)
 

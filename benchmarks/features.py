@@ -1,4 +1,4 @@
-"""Times fedctl against itself: the engine's cost, each workflow beside FedAvg, and stacking beside `cohort: 1`."""
+"""Times fedctl against itself: the engine's cost, each workflow beside FedAvg, jobs that do not stack, and sizes."""
 
 import argparse
 import json
@@ -10,6 +10,7 @@ import time
 from types import SimpleNamespace
 
 import fedctl
+from compare import measure
 from definitions import WORKLOADS
 from peer_fedctl import job_for
 
@@ -65,25 +66,37 @@ def workflows():
             yield f"{workload}: {label}", f"{reference / seconds_per_turn(workload, settings):.0%} of FedAvg's turns"
 
 
-def stacking():
-    for label, settings in {
-        "plain SGD": {},
-        "Dirichlet shards": {"data.partition": {"type": "dirichlet", "alpha": 0.3}, "workflow.num_rounds": 30},
-        "momentum and weight decay": {"trainer.optimizer.momentum": 0.9, "trainer.optimizer.weight_decay": 1e-4},
-        "Adam": {"trainer.optimizer": "adam"},
-        "clipping": {"trainer.clip_grad_norm": 1},
-        "FedProx": {"trainer.proximal_mu": 0.1},
-        "batches of 64": {"trainer.batch_size": 64},
-    }.items():
-        stacked, single = (
-            seconds_per_turn("classic", {"workflow.num_rounds": 9, **settings, "trainer.cohort": cohort})
-            for cohort in ("auto", 1)
+def unstacked():
+    variants = {"A user's own trainer": "trainer=fedctl_parts:PlainLoop", "`cohort: 1`": "trainer.cohort=1"}
+    for workload in ("device", "classic"):
+        leads = {label: [] for label in variants}
+        for _ in range(3):
+            plain = measure("plain", workload)["round_s"]
+            for label, setting in variants.items():
+                leads[label].append(plain / measure("fedctl", workload, "--set", setting)["round_s"])
+        for label, ratios in leads.items():
+            yield f"{workload}: {label}", f"{statistics.median(ratios):.2f}x the plain loop"
+
+
+def sizes():
+    for label, tensors, size in (
+        ("1 KB", 10, 25),
+        ("4 MB", 10, 100_000),
+        ("4 MB in 1,000 tensors", 1000, 1000),
+        ("4 MB in 10,000 tensors", 10_000, 100),
+        ("40 MB", 10, 1_000_000),
+        ("400 MB", 10, 10_000_000),
+        ("4 GB", 10, 100_000_000),
+    ):
+        model = json.dumps({"type": "fedctl_parts:Blob", "tensors": tensors, "size": size})
+        run = measure(
+            "fedctl", "silo", "--clients", "2", "--rounds", "6", "--memory-gb", "22", "--set", f"model={model}"
         )
-        yield f"classic: {label}", f"{single / stacked:.1f}x `cohort: 1`"
+        yield f"silo with 2 clients, {label}", f"{run['round_s'] * 1e3:,.1f} ms a round, {run['peak_pss_mb']:,} MB"
 
 
 if __name__ == "__main__":
-    groups = {group.__name__: group for group in (engine, workflows, stacking)}
+    groups = {group.__name__: group for group in (engine, workflows, unstacked, sizes)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--groups", nargs="+", choices=groups, default=list(groups))
     for name in parser.parse_args().groups:

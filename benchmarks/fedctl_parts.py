@@ -11,12 +11,12 @@ from fedctl_plugins.data.idx import idx
 
 
 class Blob(torch.nn.Module):
-    """100 tensors of 1M float32 zeros: 400 MB."""
+    """Float32 zeros: by default, 400 MB."""
 
-    def __init__(self):
+    def __init__(self, tensors: int = 100, size: int = 1_000_000):
         super().__init__()
-        for i in range(100):
-            self.register_parameter(f"t{i}", torch.nn.Parameter(torch.zeros(1_000_000)))
+        for i in range(tensors):
+            self.register_parameter(f"t{i}", torch.nn.Parameter(torch.zeros(size)))
 
 
 class AddOne:
