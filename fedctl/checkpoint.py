@@ -1,30 +1,21 @@
-"""Writes checkpoints and models off the job's thread, and reads back the newest whole checkpoint."""
+"""Decides when to checkpoint, and writes checkpoints and models off the job's thread."""
 
-import contextlib
-import json
-import math
 import threading
 import time
-import zlib
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from pathlib import Path
+from typing import NamedTuple
 
 import safetensors
-import safetensors.torch
-import torch
-from torch import Tensor
 
 from fedctl.capture import Capture
-from fedctl.errors import JobError, SpecError
+from fedctl.checkpoint_folder import CheckpointFolder
+from fedctl.errors import JobError
 from fedctl.events import EventLog
 from fedctl.executor import Executor
 from fedctl.hoststate import single_threaded
-from fedctl.rundir import RunDirectory, write_atomically
-from fedctl.spec import FORMAT_VERSION
-from fedctl.values import plain_part, to_tensors
+from fedctl.rundir import RunDirectory
 
-_KEPT = 2
 # The most of a run's wall time that taking captures, and writing them, may cost.
 _CAPTURE_SHARE = 0.01
 _WRITE_SHARE = 0.03
@@ -32,57 +23,12 @@ _WRITE_SHARE = 0.03
 _WORTH_RETURNING = 64 << 20
 
 
-class _ChecksumError(Exception):
-    pass
+class _Written(NamedTuple):
+    """``rounds`` is None when only models were written."""
 
-
-def _checksum(tensors: Mapping[str, Tensor]) -> str:
-    checksum = 0
-    for name, tensor in sorted(tensors.items()):
-        checksum = zlib.crc32(json.dumps([name, str(tensor.dtype), list(tensor.shape)]).encode(), checksum)
-        if tensor.numel():
-            checksum = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, checksum)
-    return f"{checksum:08x}"
-
-
-def checkpoint_files(run: Path) -> list[Path]:
-    """Newest first."""
-    return sorted((run / "checkpoint").glob("[0-9]*.safetensors"), reverse=True)
-
-
-def read_newest(run: Path, history_lines: float = math.inf) -> tuple[dict[str, Tensor] | None, list[str]]:
-    """The newest whole checkpoint that the history reaches, if any, and what was wrong with each newer one."""
-    files, damaged = checkpoint_files(run), []
-    for path in files:
-        try:
-            tensors = _read(path)
-        except (safetensors.SafetensorError, OSError, _ChecksumError) as error:
-            damaged.append(f"{path} is not a whole checkpoint ({error})")
-            continue
-        if (needed := plain_part(tensors, "history_lines")) <= history_lines:
-            return tensors, damaged
-        damaged.append(f"{path} follows {needed} rounds, but history.jsonl has only {history_lines} whole lines")
-    # Before a run's only checkpoint comes its beginning. Any other damage is not for fedctl to write over.
-    if files and not (len(files) == 1 and _begins_as_safetensors(files[0])):
-        raise SpecError("; ".join([*damaged, f"delete {run / 'checkpoint'} to start again from the beginning"]))
-    return None, damaged
-
-
-def _read(path: Path) -> dict[str, Tensor]:
-    with safetensors.safe_open(path, "pt") as file:
-        metadata = file.metadata() or {}
-        if (version := metadata.get("format_version", "")).isdecimal() and int(version) > FORMAT_VERSION:
-            raise SpecError(f"{path} has format {version}; this release reads up to {FORMAT_VERSION}. Upgrade fedctl")
-        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    if metadata.get("crc32") != _checksum(tensors):
-        raise _ChecksumError("its checksum is wrong")
-    return tensors
-
-
-def _begins_as_safetensors(path: Path) -> bool:
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        return b'{"'.startswith(file.read(10)[8:])
-    return False
+    rounds: int | None
+    start: float
+    seconds: float
 
 
 class Checkpointer:
@@ -90,8 +36,9 @@ class Checkpointer:
 
     def __init__(self, directory: RunDirectory, every_seconds: float, executor: Executor, events: EventLog) -> None:
         self._directory, self._every, self._executor, self._events = directory, every_seconds, executor, events
+        self._folder = CheckpointFolder(directory.path)
         self._writer: threading.Thread | None = None
-        self._writing: Future[tuple[int | None, float]] | None = None
+        self._writing: Future[_Written] | None = None
         self._unwritten: Capture | None = None
         self._written_states: Mapping[int, bytes] | None = None
         self._pins_much = False
@@ -115,7 +62,7 @@ class Checkpointer:
 
     def _start_writing(self, capture: Capture) -> None:
         # Not a ThreadPoolExecutor, which takes no work once a host's main thread has returned.
-        future: Future[tuple[int | None, float]] = Future()
+        future: Future[_Written] = Future()
 
         def write() -> None:
             try:
@@ -134,8 +81,8 @@ class Checkpointer:
         if writing is not None:
             self._note_written(*writing.result())
 
-    def _note_written(self, rounds: int | None, seconds: float) -> None:
-        self._next_write = max(self._next_write, time.monotonic() + seconds / _WRITE_SHARE)
+    def _note_written(self, rounds: int | None, start: float, seconds: float) -> None:
+        self._next_write = max(self._next_write, start + seconds / _WRITE_SHARE)
         if rounds is not None:
             self._events.emit("checkpoint_written", level="debug", rounds=rounds, seconds=round(seconds, 6))
 
@@ -148,27 +95,20 @@ class Checkpointer:
             last.models, last.best = final.models, final.best
             self._note_written(*self._write(last))
 
-    def _write(self, capture: Capture) -> tuple[int | None, float]:
-        start = time.monotonic()
+    def _write(self, capture: Capture) -> _Written:
+        start, rounds = time.monotonic(), capture.job["history_lines"] if capture.job else None
         try:
             with single_threaded():
                 self._directory.write_models(capture.models, capture.best)
-                if capture.job is not None:
-                    self._write_checkpoint(capture, capture.job["history_lines"])
+                if rounds is not None:
+                    self._write_checkpoint(capture, rounds)
         except (OSError, safetensors.SafetensorError) as error:
             raise JobError(f"cannot write to {self._directory.path}: {error}") from None
-        return capture.job["history_lines"] if capture.job else None, time.monotonic() - start
+        return _Written(rounds, start, time.monotonic() - start)
 
     def _write_checkpoint(self, capture: Capture, rounds: int) -> None:
-        tensors = to_tensors(capture.to_value())
-        metadata = {"format_version": str(FORMAT_VERSION), "crc32": _checksum(tensors)}
-        path = self._directory.path / "checkpoint" / f"{rounds:012d}.safetensors"
         self._directory.sync_history()
-        write_atomically(path, lambda temporary: safetensors.torch.save_file(tensors, temporary, metadata))
-        files = checkpoint_files(self._directory.path)
-        kept = files[files.index(path) :][:_KEPT]  # any newer ones were found damaged on resume
-        for other in set(files) - set(kept):
-            other.unlink()
+        self._folder.write(rounds, capture.to_value(), capture.states, capture.tasks_ended())
         if self._written_states is not None:
             self._executor.checkpointed(self._written_states)
         self._written_states = capture.states if self._executor.wall_clock else None

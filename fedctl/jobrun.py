@@ -4,22 +4,23 @@ import contextlib
 import ctypes
 import platform
 import threading
-import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import Tensor
 
 from fedctl.capture import capture, check_same_job, restore
-from fedctl.checkpoint import read_newest
+from fedctl.checkpoint_folder import Checkpoint, CheckpointFolder
 from fedctl.document import apply_settings
 from fedctl.errors import JobCancelledError, JobError, Problem, SpecError
 from fedctl.events import EventLog
 from fedctl.executor import ExecutorContext
+from fedctl.failures import CRASHED as CRASHED
+from fedctl.failures import Cancelled, failure_of, first_of
+from fedctl.failures import release_frames as release_frames
 from fedctl.hoststate import single_threaded
 from fedctl.local.process import WorkerProcess, usable_cores
 from fedctl.model import FLModel
@@ -27,12 +28,9 @@ from fedctl.plan import Plan, make_plan
 from fedctl.policy import Policy
 from fedctl.progress import GoalReached
 from fedctl.resolver import jsonable
-from fedctl.rundir import RunDirectory
+from fedctl.rundir import RunDirectory, unsavable
 from fedctl.session import Session
 from fedctl.spec import FORMAT_VERSION
-from fedctl.values import from_tensors, plain_part
-
-CRASHED = "the job failed:"  # begins the message of an error that nobody raised on purpose
 
 
 @dataclass
@@ -49,10 +47,6 @@ class Result:
         return self.history[-1]["metrics"] if self.history else {}
 
 
-class _Cancelled(BaseException):
-    """Not an Exception, so that a workflow cannot swallow it."""
-
-
 class JobRun:
     """Owns a plan and a locked directory. Call ``execute`` once, on any thread; it releases both."""
 
@@ -62,8 +56,9 @@ class JobRun:
         self.events: EventLog | None = None
         self.core_share: Callable[[], int | None] = lambda: None
         self.spare: WorkerProcess | None = None
-        self._checkpoint: dict[str, Tensor] | None = None
-        self._damaged: list[str] | None = None  # a list when resuming
+        self._checkpoint: Checkpoint | None = None
+        self._passed_over: list[str] | None = None  # a list when resuming
+        self._has_begun = False  # until then, a run that is being resumed stays as it was
         self._session: Session | None = None
         self._cancelled = False
         self._fault: str | None = None
@@ -74,7 +69,7 @@ class JobRun:
 
     @classmethod
     def new(cls, plan: Plan, output: Path | None = None, root: Path = Path("runs")) -> Self:
-        with contextlib.ExitStack() as undo:
+        with contextlib.ExitStack() as undo, _refused_without_access(output or root):
             undo.callback(plan.close)
             directory = RunDirectory.create(output) if output else RunDirectory.create_under(root, plan.spec.name)
             undo.callback(directory.close)
@@ -92,7 +87,7 @@ class JobRun:
         base: Path | None = None,
     ) -> Self:
         """Raises SpecError, having changed nothing, if the run cannot be continued."""
-        with contextlib.ExitStack() as undo:
+        with contextlib.ExitStack() as undo, _refused_without_access(path):
             directory = RunDirectory.reopen(path)
             undo.callback(directory.close)
             plan = make_plan(directory.path, settings, base=base, plugins=plugins, policy=policy)
@@ -103,9 +98,10 @@ class JobRun:
                     "so what it keeps between rounds may not be in a checkpoint"
                 )
             self = cls(plan, directory)
-            self._checkpoint, self._damaged = read_newest(directory.path, len(directory.history))
+            self._checkpoint, self._passed_over = CheckpointFolder(directory.path).newest(len(directory.history))
             if self._checkpoint is not None:
-                check_same_job(plain_part(self._checkpoint, "spec"), plan.document)
+                check_same_job(self._checkpoint, plan.document)
+            directory.drop_torn_event()
             undo.pop_all()
         return self
 
@@ -125,11 +121,11 @@ class JobRun:
         with self._leaving_user_code:
             thread, self._thread = self._thread, None
             if thread is not None:
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(_Cancelled))
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Cancelled))
 
     def _check_cancelled(self) -> None:
         if self._cancelled:
-            raise _Cancelled
+            raise Cancelled
 
     def execute(self) -> Result:
         """Raises JobError, SpecError for what only a worker could find out, or the caller's KeyboardInterrupt."""
@@ -138,21 +134,18 @@ class JobRun:
             stack.callback(self.abandon)
             stack.enter_context(single_threaded())
             stack.enter_context(torch.inference_mode(False))
-            earlier_summary = None if self._damaged is None else directory.prepare_to_continue()
             log_path = directory.path / "events.jsonl"
             events = self.events = EventLog(log_path, self.label, plan.plugins, plan.workflow.confidential)
             stack.callback(events.close)
             stack.callback(self._forget_session, events)
-            failure = _failure_of(lambda: self._run_interruptibly(events))
+            failure = failure_of(lambda: self._run_interruptibly(events))
             self.in_user_code = False
             if self._fault is not None and isinstance(failure, JobCancelledError):
                 failure = JobError(self._fault)
-            failure = _first(failure, _failure_of(lambda: self._store(interrupted=failure is not None)))
-            failure = _first(failure, _failure_of(lambda: plan.executor.close(completed=failure is None)))
+            failure = first_of(failure, failure_of(lambda: self._store(interrupted=failure is not None)))
+            failure = first_of(failure, failure_of(lambda: plan.executor.close(completed=failure is None)))
             with contextlib.suppress(*([OSError] if failure else [])):
                 self._summarise(events, failure)
-                if earlier_summary and isinstance(failure, SpecError):  # a refused resume leaves the run as it was
-                    directory.write_json("summary.json", earlier_summary)
             if isinstance(failure, JobError):
                 failure.path = directory.path
             if failure is not None:
@@ -174,19 +167,14 @@ class JobRun:
 
     def _run(self, events: EventLog) -> None:
         plan, workflow = self.plan, self.plan.workflow
-        self.in_user_code, resuming = True, self._damaged is not None
+        self.in_user_code, resuming = True, self._passed_over is not None
         events.emit("job_started", path=str(self.directory.path), spec=plan.document, resumed=resuming)
         self._check_cancelled()
         session = self._session = self._open_session(events)
         workflow.state = getattr(workflow, "state", {})
-        for message in self._damaged or ():
-            events.emit("log", level="warning", message=f"{message}; going back further")
-        if self._checkpoint is not None:
-            checkpoint, self._checkpoint = from_tensors(self._checkpoint, plan.executor.allocator), None
-            restore(session, checkpoint)
-            del checkpoint
-        elif resuming:
-            self.directory.truncate_history(0)
+        if resuming:
+            self._go_back_to_checkpoint(session)
+        self._has_begun = True
         self.directory.write_json("job.json", plan.document)
         if resuming:
             events.emit("job_resumed", rounds=len(self.directory.history), next_task=session.scheduler.next_id)
@@ -197,6 +185,19 @@ class JobRun:
             if not session.progress.stopped:
                 session.exchange.drain_callbacks()
         session.progress.finish()
+        if plan.document["workflow"].get("num_rounds") == 0 and plan.workload.model and None not in session.shelf.saved:
+            session.save_model(session.load_model(None), None)
+
+    def _go_back_to_checkpoint(self, session: Session) -> None:
+        checkpoint, self._checkpoint = self._checkpoint, None
+        for fault in self._passed_over or ():
+            session.events.emit("log", level="warning", message=f"{fault}; going back further")
+        if checkpoint is not None:
+            restore(session, checkpoint)
+        CheckpointFolder(self.directory.path).discard_after(checkpoint)
+        (self.directory.path / "summary.json").unlink(missing_ok=True)
+        if checkpoint is None:
+            self.directory.truncate_history(0)
 
     def _open_session(self, events: EventLog) -> Session:
         plan, path = self.plan, self.directory.path
@@ -209,6 +210,8 @@ class JobRun:
         finally:
             if context.spare is not None:
                 context.spare.close()
+        if reason := unsavable(setup.params.layout):
+            raise SpecError([Problem("model", f"could not be saved: {reason}")])
         _write_resolved(plan, jsonable(setup.resolved))
         for level, message in setup.notes:
             events.emit("log", level=level, message=message)
@@ -217,7 +220,7 @@ class JobRun:
         return Session(plan, context, setup, self.directory, events)
 
     def _store(self, interrupted: bool) -> None:
-        if (session := self._session) is not None:
+        if self._has_begun and (session := self._session) is not None:
             try:
                 if interrupted:
                     session.progress.record_interrupted()
@@ -246,7 +249,8 @@ class JobRun:
             },
         }
         self.summary = {**summary, "elapsed": round(events.elapsed, 3)}
-        self.directory.write_json("summary.json", self.summary)
+        if self._has_begun or not (self.directory.path / "summary.json").exists():
+            self.directory.write_json("summary.json", self.summary)
         events.emit("job_ended", **summary)
 
     def _forget_session(self, events: EventLog) -> None:
@@ -259,6 +263,14 @@ class JobRun:
         vars(events).pop("clock")
 
 
+@contextlib.contextmanager
+def _refused_without_access(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SpecError(f"cannot use {error.filename or path}: {error.strerror or error}") from None
+
+
 def _write_resolved(plan: Plan, resolved: dict[str, Any]) -> None:
     """Put the choices that the workers made into the document, so that running it repeats them."""
     data = plan.document["data"]
@@ -269,41 +281,3 @@ def _write_resolved(plan: Plan, resolved: dict[str, Any]) -> None:
         raise SpecError(Problem(path, message) for path in derived)
     # Where each client writes its own whole entry there is no shared one to fill in.
     apply_settings(plan.document, {path: value for path, value in resolved.items() if data or path not in derived})
-
-
-def _first(*failures: BaseException | None) -> BaseException | None:
-    return next((failure for failure in failures if failure is not None), None)
-
-
-def _failure_of(step: Callable[[], object]) -> BaseException | None:
-    try:
-        step()
-    except _Cancelled as error:
-        release_frames(error)
-        return JobCancelledError("the job was cancelled")
-    except (JobError, SpecError) as error:
-        release_frames(error)
-        return error
-    except (Exception, SystemExit) as error:
-        return _crash(error)  # its frames stay whole, for a debugger
-    except BaseException as error:  # the caller's own, such as KeyboardInterrupt: raised once the workers are gone
-        return error
-    return None
-
-
-def _crash(error: BaseException) -> JobError:
-    frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_globals is globals():  # start at the user's code
-        frames = frames.tb_next
-    failure = JobError(f"{CRASHED}\n{''.join(traceback.format_exception(None, error, frames)).rstrip()}")
-    failure.__cause__ = error
-    return failure
-
-
-def release_frames(error: BaseException | None) -> None:
-    """An error's frames hold models, and pluggy's hold the error, so they would stay until a full collection."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        traceback.clear_frames(error.__traceback__)
-        error = error.__cause__ or error.__context__

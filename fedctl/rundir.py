@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import itertools
 import json
+import mmap
 import os
 import re
 import shutil
@@ -11,13 +12,17 @@ import time
 import urllib.parse
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import safetensors.torch
+from torch import Tensor
 
-from fedctl.errors import SpecError
+from fedctl.errors import JobError, SpecError
+from fedctl.layout import Layout
 from fedctl.params import Params
+from fedctl.values import FILE_DTYPES
 
+T = TypeVar("T")
 _LOCK_ATTEMPTS = 40
 
 
@@ -29,23 +34,50 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
+def write_atomically(path: Path, write: Callable[[Path], T]) -> T:
     """Whatever happens, ``path`` holds its old content or the whole new one."""
     staging = path.parent / ".partial"  # a folder, to catch the writer's own temporary files too
     staging.mkdir(parents=True, exist_ok=True)
     try:
-        write(staging / path.name)
+        written = write(staging / path.name)
         _sync(staging / path.name)
         (staging / path.name).replace(path)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
     _sync(path.parent)
+    return written
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
+    def write(temporary: Path) -> None:
+        safetensors.torch.save_file(tensors, temporary, metadata)
+        # safetensors ignores the umask, and makes a file that only its owner can read.
+        temporary.chmod(temporary.parent.stat().st_mode & 0o666)
+
+    write_atomically(path, write)
+
+
+def unsavable(layout: Layout) -> str | None:
+    """Why a safetensors file cannot hold such a model, or None."""
+    if "__metadata__" in layout.slots:
+        return "safetensors reserves the key '__metadata__'"
+    odd = (entry for entry in layout.entries if entry.dtype not in FILE_DTYPES)
+    return next((f"safetensors cannot hold {entry.name!r}, which is {entry.dtype}" for entry in odd), None)
 
 
 def save_params(params: Params, path: Path) -> None:
     """A whole state dict. Tied tensors are written under each name, so that a strict load works."""
+    if reason := unsavable(params.layout):
+        raise JobError(f"cannot write {path}: {reason}")
     tensors = {name: t.cpu().clone() if name in params.layout.aliases else t.cpu() for name, t in params.read().items()}
-    write_atomically(path, lambda temporary: safetensors.torch.save_file(tensors, temporary, {"format": "pt"}))
+    save_tensors(tensors, path, {"format": "pt"})
+
+
+def _is_history_line(line: object) -> bool:
+    match line:
+        case {"round": int(), "time": int() | float(), "elapsed": int() | float(), "metrics": dict()}:
+            return True
+    return False
 
 
 class RunDirectory:
@@ -95,25 +127,22 @@ class RunDirectory:
         if not ((path / "job.json").is_file() and (path / "history.jsonl").is_file()):
             raise SpecError(f"{path} is not a run directory: it needs a job.json and a history.jsonl")
         self = cls(path)
-        with (path / "history.jsonl").open("rb") as lines, contextlib.suppress(ValueError):  # up to a torn line
-            for line in itertools.takewhile(lambda line: line.endswith(b"\n"), lines):
-                self.history.append(json.loads(line))
+        with (path / "history.jsonl").open("rb") as lines, contextlib.suppress(ValueError, RecursionError):
+            whole = itertools.takewhile(lambda line: line.endswith(b"\n"), lines)
+            for line in itertools.takewhile(_is_history_line, map(json.loads, whole)):  # up to any damage
+                self.history.append(line)
         return self
 
     def write_json(self, name: str, value: Any) -> None:
         text = json.dumps(value, indent=2) + "\n"
         write_atomically(self.path / name, lambda temporary: temporary.write_text(text, encoding="utf-8"))
 
-    def prepare_to_continue(self) -> Any:
-        """Returns the summary, which it removes."""
-        summary = None
-        with contextlib.suppress(OSError, ValueError):
-            summary = json.loads((self.path / "summary.json").read_bytes())
-        (self.path / "summary.json").unlink(missing_ok=True)
+    def drop_torn_event(self) -> None:
         with (self.path / "events.jsonl").open("ab+") as events:
-            start = events.seek(max(0, events.seek(0, os.SEEK_END) - (1 << 20)))
-            events.truncate(start + events.read().rfind(b"\n") + 1)  # drops a torn last line
-        return summary
+            if events.seek(0, os.SEEK_END):
+                with mmap.mmap(events.fileno(), 0) as content:
+                    end = content.rfind(b"\n") + 1
+                events.truncate(end)
 
     def append_history(self, line: dict[str, Any]) -> None:
         self._history_file.write(json.dumps(line).encode() + b"\n")

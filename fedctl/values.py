@@ -5,7 +5,7 @@ They are JSON values, tuples, dicts with integer keys, tensors and ``Params``. N
 
 import json
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,36 +20,53 @@ from fedctl.store import Allocator, Store, allocator_for
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _DOCUMENT = "json"
+MAX_DEPTH = 64
+# Those that safetensors both writes and reads.
+FILE_DTYPES = frozenset({
+    torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64, torch.int8, torch.int16, torch.int32,
+    torch.int64, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz, torch.float16,
+    torch.bfloat16, torch.float32, torch.float64, torch.complex64,
+})  # fmt: skip
+_AS_PAIRS = "j"  # ends the name of a complex tensor that is stored as pairs of reals
 
 
-def freeze(value: Any, where: str, arrays: bool = False) -> Any:
+def freeze(value: Any, where: str, arrays: bool = False, depth: int = 0) -> Any:
     """A deep copy that later changes cannot reach. Raises TypeError naming the key of anything that cannot be kept.
 
     With ``arrays``, a NumPy array is taken as a tensor.
     """
     if type(value) in _SCALARS:
         return value
+    if depth == MAX_DEPTH:
+        raise TypeError(f"{where[:100]} holds itself, or is nested more than {MAX_DEPTH} deep, which is the limit")
     if isinstance(value, Params):
         return value.snapshot().forget_unrounded()
     if isinstance(value, Mapping):
         entries = {
             key if type(key) is str else _key(key, where): item
             if type(item) in _SCALARS
-            else freeze(item, f"{where}[{key!r}]", arrays)
+            else freeze(item, f"{where}[{key!r}]", arrays, depth + 1)
             for key, item in value.items()
         }
         return Counter(entries) if isinstance(value, Counter) else entries
     if isinstance(value, list | tuple):
         items = [
-            item if type(item) in _SCALARS else freeze(item, f"{where}[{i}]", arrays) for i, item in enumerate(value)
+            item if type(item) in _SCALARS else freeze(item, f"{where}[{i}]", arrays, depth + 1)
+            for i, item in enumerate(value)
         ]
         return items if isinstance(value, list) else tuple(items)
-    if isinstance(value, Tensor) and value.layout is torch.strided:
+    if isinstance(value, Tensor):
+        if value.layout is not torch.strided or value.is_nested or value.is_meta:
+            raise TypeError(f"{where} is a sparse, nested or meta tensor, which cannot be stored")
+        if value.dtype not in FILE_DTYPES and not value.is_complex():
+            raise TypeError(f"{where} is a tensor of {value.dtype}, which cannot be stored")
         return value.detach().clone(memory_format=torch.contiguous_format)
     if arrays and isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return torch.from_numpy(value.copy())
-    if isinstance(value, np.number | np.bool_):
+    if isinstance(value, np.integer | np.bool_):
         return value.item()
+    if isinstance(value, np.floating):
+        return float(value)
     for plain in (str, int, float):  # enums and other subclasses
         if isinstance(value, plain):
             return json.loads(json.dumps(value))
@@ -109,12 +126,23 @@ class _Encoder:
         return self.stores[store]
 
 
-class _Decoder:
-    def __init__(self, tensors: Mapping[str, Tensor], layouts: list[Layout], allocator: Allocator) -> None:
-        # Each tensor is taken once, so that a document cannot ask for more memory than came with it.
-        self.tensors, self.layouts, self.allocator = dict(tensors), layouts, allocator
+class Decoder:
+    """Takes each tensor out of ``tensors`` to copy it, so a document can ask for no more memory than it brought."""
+
+    def __init__(self, tensors: dict[str, Tensor], allocator: Allocator | None = None) -> None:
+        self.tensors, self.allocator = tensors, allocator or allocator_for(torch.device("cpu"))
+        self.document = json.loads(tensors.pop(_DOCUMENT).numpy().tobytes())
+        self.layouts = [Layout.from_json(rows) for rows in self.document["layouts"]]
         self.copies: dict[int, Tensor] = {}
         self.stores: dict[tuple[int, tuple[Group, ...]], Store] = {}
+
+    def entries(self, keys: Iterable[str]) -> dict[str, Any]:
+        """Some entries of an encoded dict, without the rest."""
+        encoded = dict(self.document["value"]["dict"])
+        return {key: self.decode(encoded[key]) for key in keys}
+
+    def whole(self) -> Any:
+        return self.decode(self.document["value"])
 
     def decode(self, value: Any) -> Any:
         match value:
@@ -160,7 +188,7 @@ class _Decoder:
 
 
 def to_tensors(frozen: Any) -> dict[str, Tensor]:
-    """A frozen value as the contents of a safetensors file."""
+    """A frozen value as named tensors."""
     encoder = _Encoder()
     value = encoder.encode(frozen)
     document = json.dumps({"value": value, "layouts": [layout.to_json() for layout in encoder.layouts]})
@@ -168,21 +196,32 @@ def to_tensors(frozen: Any) -> dict[str, Tensor]:
 
 
 def from_tensors(tensors: Mapping[str, Tensor], allocator: Allocator | None = None) -> Any:
-    document = json.loads(tensors[_DOCUMENT].numpy().tobytes())
-    layouts = [Layout.from_json(rows) for rows in document["layouts"]]
-    return _Decoder(tensors, layouts, allocator or allocator_for(torch.device("cpu"))).decode(document["value"])
+    """Raises ValueError for what ``to_tensors`` cannot have made."""
+    try:
+        return Decoder(dict(tensors), allocator).whole()
+    except (LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"not an encoded value: {type(error).__name__}: {error}") from None
 
 
-def plain_part(tensors: Mapping[str, Tensor], key: str) -> Any:
-    """One entry of an encoded dict, which must hold no ``Params``, without decoding the rest."""
-    pairs = json.loads(tensors[_DOCUMENT].numpy().tobytes())["value"]["dict"]
-    return _Decoder(tensors, [], allocator_for(torch.device("cpu"))).decode(dict(pairs)[key])
+def to_storable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Of the complex dtypes, safetensors knows only complex64."""
+    return dict(
+        (name, tensor) if tensor.dtype in FILE_DTYPES else (name + _AS_PAIRS, torch.view_as_real(tensor))
+        for name, tensor in tensors.items()
+    )
+
+
+def from_storable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        name.removesuffix(_AS_PAIRS): torch.view_as_complex(tensor) if name.endswith(_AS_PAIRS) else tensor
+        for name, tensor in tensors.items()
+    }
 
 
 def encode_value(value: Any, where: str = "value") -> bytes:
     """Any storable value as safetensors bytes."""
-    return safetensors.torch.save(to_tensors(freeze(value, where)))
+    return safetensors.torch.save(to_storable(to_tensors(freeze(value, where))))
 
 
 def decode_value(encoded: bytes, allocator: Allocator | None = None) -> Any:
-    return from_tensors(safetensors.torch.load(encoded), allocator)
+    return from_tensors(from_storable(safetensors.torch.load(encoded)), allocator)

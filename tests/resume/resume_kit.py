@@ -98,6 +98,10 @@ def checkpoints(run):
     return sorted(Path(run).glob("checkpoint/*.safetensors"))
 
 
+def contents(run):
+    return {path: path.read_bytes() for path in Path(run).rglob("*") if path.is_file()}
+
+
 def outcome(run):
     """All that a run leaves which a resume must reproduce: each model's bits, the history and the summary."""
     run = Path(run)

@@ -10,7 +10,7 @@ import pytest
 import safetensors
 import safetensors.torch
 import torch
-from resume_kit import WORKFLOWS, InterruptAfter, checkpoints, interrupted, outcome, toy_job
+from resume_kit import WORKFLOWS, InterruptAfter, checkpoints, contents, interrupted, outcome, toy_job
 
 import fedctl
 from fedctl import checkpoint
@@ -24,10 +24,6 @@ def expected():
 
 def resumed_from(run):
     return events(run, "job_resumed")[-1]["rounds"]
-
-
-def contents(run):
-    return {path: path.read_bytes() for path in Path(run).rglob("*") if path.is_file()}
 
 
 def flip_a_bit(path):
@@ -136,9 +132,7 @@ def test_a_model_whose_code_has_changed_is_refused():
     Path("nets.py").write_text(source.format(30))
     with pytest.raises(fedctl.SpecError, match="model: cannot change on resume"):
         fedctl.resume("run")
-    assert all(
-        path.read_bytes() == before[path] for path in before if path.name not in ("events.jsonl", "summary.json")
-    )
+    assert all(path.read_bytes() == before[path] for path in before if path.name != "events.jsonl")
 
 
 class NotResumable(fedctl.ModelController):
@@ -293,7 +287,7 @@ def test_a_slow_disk_stretches_the_interval_to_keep_the_cost_under_5_percent(mon
 
     def write_slowly(self, capture):
         writes.append(clock[0])
-        return write(self, capture)[0], 5.0
+        return write(self, capture)._replace(seconds=5.0)
 
     monkeypatch.setattr(
         checkpoint, "time", type("Clock", (), dict.fromkeys(["monotonic", "thread_time"], lambda: clock[0]))

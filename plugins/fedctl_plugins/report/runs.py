@@ -18,6 +18,7 @@ OUTCOMES = ("completed", "lost", "failed", "abandoned", "unfinished")
 COMPLETED, LOST, FAILED, ABANDONED, UNFINISHED = range(5)
 _FAULTS = {"task_lost": LOST, "task_failed": FAILED, "task_abandoned": ABANDONED}
 _CHUNK = 1 << 18
+_FORMAT = 1
 _SENT = np.dtype([("task", int), ("client", int), ("round", int), ("time", float), ("elapsed", float), ("bytes", int)])
 _ENDED = np.dtype(
     [("task", int), ("outcome", int), ("staleness", int), ("time", float), ("elapsed", float), ("bytes", int)]
@@ -29,7 +30,7 @@ class Note(NamedTuple):
 
     kind: str
     round: int | None
-    client: str | None
+    client: str
     message: str
 
 
@@ -47,6 +48,8 @@ class Run:
         self.sent, self.ended = np.empty(0, _SENT), np.empty(0, _ENDED)
         try:
             self.spec: dict[str, Any] = dict(json.loads((path / "job.json").read_bytes()))
+            if self.spec.get("format_version", 1) > _FORMAT:
+                raise ValueError(f"it has format {self.spec['format_version']}, which needs a later fedctl")
             self.summary: dict[str, Any] = {}
             with contextlib.suppress(FileNotFoundError):
                 self.summary = dict(json.loads((path / "summary.json").read_bytes()))
@@ -55,7 +58,7 @@ class Run:
             self.axes = {key: np.array([line[key] for line in history], float) for key in ("round", "time", "elapsed")}
             with contextlib.suppress(FileNotFoundError):
                 self._read_events()
-        except (OSError, ValueError, TypeError, LookupError, OverflowError) as error:
+        except (OSError, ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
             raise SpecError(f"cannot read the run in {path}: {type(error).__name__}: {error}") from None
         self.axes["bytes"] = self._bytes_until(self.axes["elapsed"])
 
@@ -80,7 +83,7 @@ class Run:
         for line in lines:
             try:
                 yield json.loads(line)
-            except ValueError:
+            except (ValueError, RecursionError):
                 self.damaged_lines += 1
 
     def _read_events(self) -> None:
@@ -98,14 +101,16 @@ class Run:
             for e in events:
                 kind = e["event"]
                 if kind == "task_sent":
-                    client = clients.setdefault(e["client"], len(clients))
+                    client = clients.setdefault(str(e["client"]), len(clients))
                     sent.append((e["task"], client, e["round"], e["time"], e["elapsed"], e["bytes"]))
                 elif kind == "result_received":
                     ended.append((e["task"], COMPLETED, e["staleness"], e["time"], e["elapsed"], e["bytes"]))
                 elif kind in _FAULTS:
                     ended.append((e["task"], _FAULTS[kind], 0, e["time"], e["elapsed"], 0))
                     why = str(e.get("error") or e.get("reason") or "")
-                    faults.append((e["elapsed"], Note(f"task {OUTCOMES[_FAULTS[kind]]}", e["round"], e["client"], why)))
+                    faults.append(
+                        (e["elapsed"], Note(f"task {OUTCOMES[_FAULTS[kind]]}", e["round"], str(e["client"]), why))
+                    )
                 elif kind == "job_resumed":
                     pack()
                     self.resumes += 1
@@ -126,12 +131,12 @@ class Run:
 
     def _note(self, event: dict[str, Any]) -> None:
         if event["event"] == "data_partitioned":
-            self.label_counts = event["label_counts"]
+            self.label_counts = {name: list(map(int, counts)) for name, counts in event["label_counts"].items()}
         elif event["event"] == "job_ended" and event["error"]:
-            self.notes.append(Note("job failed", event["round"], None, event["error"]))
+            self.notes.append(Note("job failed", event["round"], "", str(event["error"])))
         elif event["level"] in ("warning", "error"):
             message = str(event.get("message", event["event"]))
-            self.notes.append(Note(event["level"], event["round"], event.get("client"), message))
+            self.notes.append(Note(event["level"], event["round"], str(event.get("client") or ""), message))
 
     def _pair(self, sent: NDArray[Any], ended: NDArray[Any]) -> None:
         self.sent, self.ended = sent, np.zeros(len(sent), _ENDED)
