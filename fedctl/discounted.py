@@ -1,5 +1,7 @@
 """FederatedScope's aggregator for asynchronous training (Xie et al. 2023)."""
 
+import math
+
 from fedctl.aggregation import MetricsMean
 from fedctl.model import FLModel, ParamsType
 from fedctl.params import Params
@@ -14,10 +16,17 @@ class DiscountedMean:
     Args:
         staleness_discount_factor: The exponent of the discount; 0 is none.
         ignore_weight: Weight every result equally, not by its `num_samples`. One with no examples never counts.
+        staleness_toleration: Leave out a result that is more rounds old than this; by default, none.
     """
 
-    def __init__(self, staleness_discount_factor: float = 1.0, ignore_weight: bool = False) -> None:
+    def __init__(
+        self,
+        staleness_discount_factor: float = 1.0,
+        ignore_weight: bool = False,
+        staleness_toleration: int | None = None,
+    ) -> None:
         self._exponent, self._ignore_weight = -staleness_discount_factor, ignore_weight
+        self._toleration = math.inf if staleness_toleration is None else staleness_toleration
         self._sum: Params | None = None
         self._metrics = MetricsMean()
         self._weight = 0.0
@@ -25,7 +34,7 @@ class DiscountedMean:
 
     def add(self, result: FLModel) -> None:
         """Fold in a task's result, or a ``DIFF`` model. A lost or skipped task adds nothing."""
-        if result.error is not None or result.num_samples == 0:
+        if result.error is not None or result.num_samples == 0 or result.staleness > self._toleration:
             return
         if result.staleness < 0:
             raise ValueError(f"{result.client or 'a result'} has a staleness of {result.staleness}")

@@ -1,5 +1,6 @@
 """Gossip among agents whose models one thread holds, as a workflow does. A message is a reference, never a copy."""
 
+import math
 from typing import Any
 
 from fedctl.gossip.mixing import Share, distance_from, mix
@@ -29,7 +30,7 @@ class Swarm:
         size = topology.size
         self.models: list[Params] = state.setdefault("models", [start] * size)
         self.weights: list[float] = state.setdefault("weights", [1.0] * size)
-        self.waiting: dict[int, None] = state.setdefault("waiting", {})
+        self.waiting: dict[int, int] = state.setdefault("waiting", {})  # for how many messages
         self._turns: list[int] = state.setdefault("turns", [0] * size)
         self._misses: list[int] = state.setdefault("misses", [0] * size)
         self._inboxes: list[dict[int, Share]] = state.setdefault("inboxes", [{} for _ in range(size)])
@@ -44,10 +45,10 @@ class Swarm:
             self.models[rank] = trained if weight == 1 else self.models[rank].lerp(trained, 1 / weight)
         self._turns[rank] += 1
         receivers = self._send(rank)
-        self.waiting[rank] = None
-        free = [peer for peer in (rank, *receivers) if peer in self.waiting and self._has_heard_enough(peer)]
-        for peer in free:
-            self._mix(peer)
+        # By number and not by name, since agents that are out of step rotate differently.
+        self.waiting[rank] = len(self._topology.in_peers(rank, self._rotations(rank)))
+        free = [peer for peer in (rank, *receivers) if len(self._inboxes[peer]) >= self.waiting.get(peer, math.inf)]
+        self._mix(free)
         if rank in self.waiting and self._misses[rank] < self._sync_freq:
             self._misses[rank] += 1
             del self.waiting[rank]
@@ -57,8 +58,7 @@ class Swarm:
     def release(self) -> list[int]:
         """When no more messages can come: the waiting agents mix what they have. Returns them."""
         free = list(self.waiting)
-        for rank in free:
-            self._mix(rank)
+        self._mix(free)
         return free
 
     def consensus(self) -> tuple[Params, float]:
@@ -85,12 +85,19 @@ class Swarm:
             inbox[rank] = mix([inbox[rank], share]) if self._push_sum and rank in inbox else share
         return receivers
 
-    def _has_heard_enough(self, rank: int) -> bool:
-        # By number and not by name, since agents that are out of step rotate differently.
-        return len(self._inboxes[rank]) >= len(self._topology.in_peers(rank, self._rotations(rank)))
+    def _mix(self, ranks: list[int]) -> None:
+        last: list[Share] = []
+        for rank in ranks:
+            inbox = self._inboxes[rank]
+            inbox[rank] = self.models[rank], self.weights[rank]
+            shares = [inbox.pop(sender) for sender in sorted(inbox)]
+            if not _are_same(shares, last):  # where all hear from all, one mean serves them all
+                last, (mean, weight) = shares, mix(shares)
+            self.models[rank], self.weights[rank], self._misses[rank] = mean, weight if self._push_sum else 1.0, 0
+            del self.waiting[rank]
 
-    def _mix(self, rank: int) -> None:
-        inbox = self._inboxes[rank]
-        self.models[rank], weight = mix([(self.models[rank], self.weights[rank]), *map(inbox.pop, sorted(inbox))])
-        self.weights[rank], self._misses[rank] = weight if self._push_sum else 1.0, 0
-        del self.waiting[rank]
+
+def _are_same(shares: list[Share], others: list[Share]) -> bool:
+    return len(shares) == len(others) and all(
+        a[0] is b[0] and a[1] == b[1] for a, b in zip(shares, others, strict=True)
+    )

@@ -63,7 +63,8 @@ class Topology:
 
     def in_peers(self, rank: int, rotations: int = 0) -> list[int]:
         if self._offsets is None:
-            return [sender for sender in self._senders[rank] if rank in self.out_peers(sender, rotations)]
+            uses_all = self.peers_per_itr >= self.longest_table
+            return [sender for sender in self._senders[rank] if uses_all or rank in self.out_peers(sender, rotations)]
         if self._alternates:
             return self.out_peers(rank, rotations)
         return [(rank - offset) % self.size for offset in self._in_use(self._offsets, rotations)]
@@ -74,7 +75,8 @@ class Topology:
 
     def _in_use(self, table: list[int], rotations: int) -> list[int]:
         count = min(self.peers_per_itr, len(table))
-        return [table[(slot + rotations * count) % len(table)] for slot in range(count)]
+        start = rotations * count % len(table) if table else 0
+        return table[start : start + count] + table[: max(0, start + count - len(table))]
 
     def gap(self, rotate: bool) -> tuple[int, int] | None:
         """Two ranks such that nothing from the first ever reaches the second, if there are any."""

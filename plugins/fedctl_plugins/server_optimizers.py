@@ -13,6 +13,14 @@ from fedctl import Params, Registry, hookimpl
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
+def server_step(params: Params, delta: Params, state: dict[str, Any], optimizer: Any = None) -> Params:
+    """The model after ``delta``. ``state`` keeps it in float32, since half precision would round small steps away."""
+    wide: Params = state.get("model") or params.widened()
+    wide = optimizer.step(wide, delta, state.setdefault("optimizer", {})) if optimizer else wide + delta
+    state["model"] = wide
+    return wide.narrowed()
+
+
 class ServerOptimizer(ABC):
     """Acts on trained weights alone. Buffers and counters move as in ``params + delta``, whatever the rate."""
 

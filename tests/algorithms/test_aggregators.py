@@ -65,9 +65,10 @@ def test_krum_refuses_rounds_too_small_for_it():
 
 
 def test_krum_keeps_the_model_when_too_few_reply():
-    workflow = {"type": "fedavg", "num_rounds": 1, "timeout": 1, "aggregator": {"type": "krum", "num_malicious": 1}}
-    result = fedctl.run(job(workflow=workflow, clients={"count": 5, "reply_delay": [0, 0, 0, 0, 9]}))
-    assert result.model.params["w"].item() == 0
+    workflow = {"type": "fedavg", "num_rounds": 2, "aggregator": {"type": "krum", "num_malicious": 1}}
+    offline = {"type": "periods", "clients": {"site-5": [[0, 1]]}}
+    result = fedctl.run(job(workflow=workflow, clients={"count": 5, "reply_delay": 1, "offline": offline}))
+    assert result.model.params["w"].item() == 1
     assert any("unchanged" in event["message"] for event in events(result.path, "log"))
 
 

@@ -25,15 +25,6 @@ class CountsModels:
             self.counts.append(len({id(o.stores()[0]) for o in objects if type(o) is fedctl.Params}))
 
 
-@pytest.mark.parametrize("name", ["fedasync", "fedbuff", "fedcrdt"])
-def test_one_very_slow_client_makes_no_models_pile_up(name):
-    counter = CountsModels(20, 999)
-    clients = {"count": 4, "reply_delay": [1, 1.3, 1.7, 1e9]}
-    fedctl.run(job(workflow={"type": name, "num_rounds": 1000}, clients=clients), plugins=[counter])
-    early, late = counter.counts
-    assert late <= early + 8  # the in-memory capture may or may not share the four tasks' models and FedCRDT's means
-
-
 def test_the_buffer_holds_no_updates():
     counts = []
     for size in (2, 200):

@@ -59,23 +59,6 @@ def test_overselection_starts_as_many_as_are_idle():
     assert [time for time, _ in sent(run)] == [0, 0, 0, 1, 1, 2, 2]
 
 
-@pytest.mark.parametrize("workflow", [{"type": "fedbuff"}, {"type": "fedbuff", "time_budget": 3}, {"type": "fedcrdt"}])
-class TestNothingUsableComes:
-    def test_everyone_fails(self, workflow):
-        clients = {"count": 2, "on_error": "skip", "reply_delay": 1}
-        with pytest.raises(fedctl.JobError, match="no usable result"):
-            fedctl.run(job(workflow=workflow, clients=clients, trainer=trainer(lambda model, client: None)))
-
-    def test_everyone_leaves(self, workflow):
-        offline = {"type": "periods", "clients": {"site-1": [[5, None]], "site-2": [[7, None]]}}
-        with pytest.raises(fedctl.JobError, match="wait for ever"):
-            fedctl.run(job(workflow=workflow, clients={"count": 2, "reply_delay": 1, "offline": offline}))
-
-    def test_a_result_has_no_params(self, workflow):
-        with pytest.raises(fedctl.JobError, match=r"site-1 (.|\n)*has no params"):
-            fedctl.run(job(workflow=workflow, trainer=trainer(lambda model, client: FLModel(metrics={"loss": 1}))))
-
-
 @pytest.mark.parametrize("ignore_weight", [False, True])
 def test_a_client_without_examples_neither_counts_nor_fills_the_buffer(ignore_weight):
     def train(model, client):

@@ -170,6 +170,16 @@ def test_edges_name_clients_or_their_indices():
     assert [agent["w"].item() for agent in agents(result, 3)] == [1.5, 4, 6]
 
 
+@pytest.mark.parametrize("topology", ["fully_connected", "exponential", "bipartite_linear"])
+def test_by_default_a_graph_uses_all_of_its_edges(topology):
+    start = starting_from([{"w": [value]} for value in (0.0, 1.0, 4.0, 16.0)])
+    default, rotating, ring = (
+        fedctl.run(job(workflow=gossip(num_rounds=3, **options), clients={"count": 4}, trainer=start)).metrics
+        for options in ({"topology": topology}, {"topology": topology, "rotate": True}, {})
+    )
+    assert default == rotating != ring
+
+
 def test_one_agent_just_trains():
     result = fedctl.run(job(workflow=gossip(num_rounds=3, topology="exponential"), clients={"count": 1}))
     assert (result.model.params["w"].item(), result.metrics["consensus_distance"]) == (3, 0)
@@ -181,7 +191,7 @@ def test_one_agent_just_trains():
         ({"topology": [[0, 1], [1, 0], [2, 3], [3, 2]]}, "disconnected: nothing from site-1 ever reaches site-3"),
         ({"topology": [[0, 1], [1, 2], [2, 3]]}, "disconnected.*one way"),
         ({"topology": []}, "disconnected"),
-        ({"topology": "bipartite_linear"}, "disconnected.*Set rotate"),
+        ({"topology": "bipartite_linear", "rotate": False}, "disconnected.*Set rotate"),
         ({"topology": [["site-1", "site-9"]]}, "'site-9' is not a client"),
         ({"peers_per_itr": 2}, "peers_per_itr is 2"),
     ],

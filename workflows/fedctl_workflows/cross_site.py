@@ -42,7 +42,7 @@ class CrossSite(ModelController):
 
     def _compare(self, models: dict[str, Params], combined: Params) -> dict[str, float]:
         if not models:
-            raise JobError("no site returned a model to score")
+            raise JobError("no site returned a model to score: each failed, was lost or had no data")
         if absent := [site for site in self.clients.names if site not in models]:
             self.warning(f"no model came from {absent}")
         table = {site: self._scores(models[site]) for site in self.clients.names if site in models}

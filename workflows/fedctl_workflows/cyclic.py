@@ -1,8 +1,9 @@
 from dataclasses import dataclass
 
-from pydantic import NonNegativeInt
+from pydantic import NonNegativeFloat, NonNegativeInt
 
 from fedctl import ClientCount, ModelController
+from fedctl_plugins.replies import check_quorum, require_quorum
 
 
 @dataclass(eq=False)
@@ -14,6 +15,8 @@ class Cyclic(ModelController):
         num_rounds: How many rounds to run.
         start_round: The number of the first round.
         memory_gc_rounds: Clean memory every this many rounds; 0 is never.
+        min_responses: Fail when fewer of a round's clients than this give a result.
+        timeout: Pass over a client after this many seconds on the job clock; 0 is never.
     """
 
     resumable = True
@@ -23,13 +26,22 @@ class Cyclic(ModelController):
     num_rounds: NonNegativeInt = 5
     start_round: NonNegativeInt = 0
     memory_gc_rounds: NonNegativeInt = 0
+    min_responses: ClientCount | None = None
+    timeout: NonNegativeFloat = 0
+
+    def __post_init__(self) -> None:
+        check_quorum(self.min_responses, self.num_clients)
 
     def run(self) -> None:
         model = self.load_model()
         for number in self.rounds(self.num_rounds, self.start_round):
-            for client in self.sample_clients(self.num_clients):
-                for result in self.send_model_and_wait(targets=[client], data=model):  # none if the task was lost
-                    model.params, model.meta = result.params or model.params, result.meta
+            clients, replied = self.sample_clients(self.num_clients), []
+            for client in clients:
+                for result in self.send_model_and_wait(targets=[client], data=model, timeout=self.timeout):
+                    replied.append(client)
+                    if result.num_samples:
+                        model.params, model.meta = result.params or model.params, result.meta
+            require_quorum(number, self.min_responses, clients, replied)
             self.save_model(model)
             if self.memory_gc_rounds and (number + 1) % self.memory_gc_rounds == 0:
                 self.cleanup_memory()

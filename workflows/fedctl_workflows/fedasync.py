@@ -4,6 +4,7 @@ from typing import Annotated
 from pydantic import Field, NonNegativeInt
 
 from fedctl import ClientCount, Component, Kind, ModelController
+from fedctl_plugins.replies import has_update
 from fedctl_plugins.staleness import Polynomial
 
 
@@ -33,8 +34,7 @@ class FedAsync(ModelController):
         for _ in self.rounds(self.num_rounds):
             while True:
                 self.send_model(data=model, targets=self.sample_clients(concurrency - len(self.in_flight)))
-                result = self.receive()
-                if result.error is None and result.num_samples:
+                if has_update(result := self.receive()):
                     break
             mixed = self.state["model"] = mixed.lerp(result.params, self.alpha * discount(result.staleness))
             model.params = mixed.narrowed()

@@ -4,8 +4,10 @@ from typing import Annotated, Any
 
 from pydantic import NonNegativeFloat, NonNegativeInt
 
-from fedctl import ClientCount, Component, JobError, Kind, ModelController, Plan, Problem, WeightedMean
+from fedctl import ClientCount, Component, Kind, ModelController, ParamsType, Plan, Problem, WeightedMean
 from fedctl_plugins.aggregators import mean
+from fedctl_plugins.replies import check_quorum, require_progress, require_quorum
+from fedctl_plugins.server_optimizers import server_step
 
 
 @dataclass(eq=False)
@@ -36,8 +38,7 @@ class FedAvg(ModelController):
     privacy: Annotated[Component, Kind("privacy")] | None = None
 
     def __post_init__(self) -> None:
-        if self.min_responses and self.num_clients and self.min_responses > self.num_clients:
-            raise ValueError(f"min_responses is {self.min_responses}, but a round has {self.num_clients} clients")
+        check_quorum(self.min_responses, self.num_clients)
         self._optimizer: Any = self.server_optimizer and self.server_optimizer.build()
         self._privacy: Any = self.privacy and self.privacy.build()
         self.confidential = bool(self._privacy and self._privacy.is_private)
@@ -49,15 +50,15 @@ class FedAvg(ModelController):
             clients = private.sample_clients() if private else self.sample_clients(self.num_clients)
             aggregator = private.aggregator(model.params) if private else self._new_aggregator()
             results = self.send_model_and_wait("train", model, clients, self.min_responses, self.timeout, aggregator)
-            if len(results) < (self.min_responses or 0):
-                missing = sorted(set(clients) - {result.client for result in results})
-                raise JobError(f"round {number} fell short of {self.min_responses} results; none came from {missing}")
+            require_quorum(number, self.min_responses, clients, [result.client for result in results])
+            require_progress(self, self.num_rounds, aggregator, results)
             combined = aggregator.result()
             if combined.params is None:
                 self.warning("too few clients with data returned a model in this round, so the model is unchanged")
+            elif combined.params_type == ParamsType.DIFF:
+                model.params = server_step(model.params, combined.params, self.state, self._optimizer)
             elif self._optimizer and model.params:
-                delta = combined.params - model.params
-                model.params = self._optimizer.step(model.params, delta, self.state.setdefault("optimizer", {}))
+                model.params = server_step(model.params, combined.params - model.params, self.state, self._optimizer)
             else:
                 model.params = combined.params
             model.metrics = combined.metrics

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fedctl import ClientCount, Component, DiscountedMean, FLModel, Kind, ModelController
+from fedctl_plugins.server_optimizers import server_step
 
 
 @dataclass(eq=False)
@@ -40,48 +41,40 @@ class FedBuff(ModelController):
     server_optimizer: Annotated[Component | None, Kind("server_optimizer")] = None
 
     def run(self) -> None:
-        model, optimizer = self.load_model(), self.server_optimizer.build() if self.server_optimizer else None
-        params = self.state.get("model") or model.params.widened()  # half precision would round small steps away
+        model, optimizer = self.load_model(), self.server_optimizer and self.server_optimizer.build()
         fill = self._fill_until_time_up if self.time_budget else self._fill_to_goal
         for _ in self.rounds(self.num_rounds):
             busy = self.concurrency or len(self.clients)
             if self.overselection and self.broadcast_manner == "after_aggregating":
                 busy = min(busy + len(self.in_flight), len(self.clients))
-            buffer = DiscountedMean(self.staleness_discount_factor, self.ignore_weight)
+            buffer = DiscountedMean(self.staleness_discount_factor, self.ignore_weight, self.staleness_toleration)
             fill(buffer, model, busy)
-            delta = buffer.result().params
-            if optimizer is None:
-                params.add_(delta, self.server_lr)
-            else:
-                params = optimizer.step(params, delta.mul_(self.server_lr), self.state)
-            self.state["model"], model.params = params, params.narrowed()
+            model.params = server_step(model.params, buffer.result().params.mul_(self.server_lr), self.state, optimizer)
             self.save_model(model)
 
     def _fill_to_goal(self, buffer: DiscountedMean, model: FLModel, busy: int) -> None:
         self._top_up(model, busy)
-        while self._fold(buffer, self.receive()) < self.min_received_num:
-            if self.broadcast_manner == "after_receiving" or buffer.count + len(self.in_flight) < self.min_received_num:
+        buffer.add(self.receive())
+        while (missing := self.min_received_num - buffer.count) > 0:
+            if self.broadcast_manner == "after_receiving" or len(self.in_flight) < missing:
                 self._top_up(model, busy)
+            buffer.add(self.receive())
 
     def _fill_until_time_up(self, buffer: DiscountedMean, model: FLModel, busy: int) -> None:
-        deadline = self.now
+        start, budget = self.now, self.time_budget or 0
         while not buffer.count:
-            deadline += self.time_budget or 0
             sent_at = self._top_up(model, busy)
-            if not self.in_flight:
-                self.receive()  # raises, since nobody will ever come
-            while (result := self.receive(before=deadline)) is not None:
-                self._fold(buffer, result)
+            # The wait doubles while nothing comes, so a budget far below the delays costs no time.
+            result = self.receive(max(budget, self.now - start)) if self.in_flight else self.receive()
+            deadline = start + budget * ((self.now - start) // budget + 1)
+            while result is not None:
+                buffer.add(result)
                 # Replacing a reply that took no time would keep the clock from ever reaching the deadline.
                 if self.broadcast_manner == "after_receiving" and sent_at.get(result.client) != self.now:
                     sent_at |= self._top_up(model, busy)
+                result = self.receive(before=deadline)
 
     def _top_up(self, model: FLModel, busy: int) -> dict[str | None, float]:
         clients = self.sample_clients(max(0, busy - len(self.in_flight)))
         self.send_model(data=model, targets=clients)
         return dict.fromkeys(clients, self.now)
-
-    def _fold(self, buffer: DiscountedMean, result: FLModel) -> int:
-        if self.staleness_toleration is None or result.staleness <= self.staleness_toleration:
-            buffer.add(result)
-        return buffer.count

@@ -3,8 +3,9 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt
 
-from fedctl import ClientCount, JobError, ModelController, Problem, SpecError
+from fedctl import ClientCount, ModelController, Problem, SpecError
 from fedctl_plugins.crdt import RoundAverage
+from fedctl_plugins.replies import has_update
 
 
 @dataclass(eq=False)
@@ -41,10 +42,7 @@ class FedCRDT(ModelController):
                 if not asked:  # at the start, and again if all who were asked have failed
                     asked = len(clients := self.sample_clients(self.num_clients))
                     self.send_model(data=model, targets=clients)
-                result = self.receive()
-                if result.error is None and result.num_samples:
-                    if result.params is None:
-                        raise JobError(f"{result.client} returned no params")
+                if has_update(result := self.receive()):
                     average.add(result.params, result.num_samples, result.staleness)
                     replied += result.staleness == 0
                 else:

@@ -4,7 +4,9 @@ from typing import Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from fedctl import ClientCount, FLModel, JobError, ModelController, Plan, Problem, Swarm, Topology
+from fedctl import ClientCount, FLModel, ModelController, Plan, Problem, Swarm, Topology
+from fedctl_plugins.replies import require_quorum
+from fedctl_plugins.rota import Rota
 
 Graph = Literal["ring", "fully_connected", "exponential", "linear", "bipartite_exponential", "bipartite_linear"]
 Agent = NonNegativeInt | str
@@ -18,7 +20,7 @@ class Gossip(ModelController):
         num_rounds: How many rounds to run. A round has as many turns as there are clients.
         topology: A graph's name, or directed edges `[sender, receiver]` between clients' names or indices.
         peers_per_itr: How many peers a client sends to at a time; by default one, or with edges all of its own.
-        rotate: Move on to the next peers after each turn.
+        rotate: Move on to the next peers after each turn; by default, unless `peers_per_itr` is given.
         sync_freq: How many mixes in a row a client may miss before it waits for its peers. 0 is lockstep.
         mixing: `gala` takes the plain mean. `push_sum` conserves the clients' mean under delays and on any graph.
         min_responses: Fail when fewer clients than this gave a result in their latest turn.
@@ -31,63 +33,35 @@ class Gossip(ModelController):
     num_rounds: NonNegativeInt = 5
     topology: Graph | list[tuple[Agent, Agent]] = "ring"
     peers_per_itr: PositiveInt | None = None
-    rotate: bool = False
+    rotate: bool | None = None
     sync_freq: NonNegativeInt = 0
     mixing: Literal["gala", "push_sum"] = "gala"
     min_responses: ClientCount | None = None
     timeout: NonNegativeFloat = 0
 
+    def __post_init__(self) -> None:
+        self._rotate = self.peers_per_itr is None if self.rotate is None else self.rotate
+
     def run(self) -> None:
-        model, names = self.load_model(), [client.name for client in self.clients]
-        self._names, self._ranks = names, {name: rank for rank, name in enumerate(names)}
+        model, names = self.load_model(), list(self.clients.names)
         graph, push_sum = self._graph(names), self.mixing == "push_sum"
-        if not self.rotate and (used := graph.peers_per_itr) < graph.longest_table:
-            self.warning(f"each client uses only {used} of its peers; set rotate or peers_per_itr to use the others")
-        swarm = Swarm(graph, model.params, self.state, rotate=self.rotate, sync_freq=self.sync_freq, push_sum=push_sum)
+        if not self._rotate and (used := graph.peers_per_itr) < graph.longest_table:
+            self.warning(f"each client uses only {used} of its peers; set rotate to use the others")
+        swarm = Swarm(graph, model.params, self.state, rotate=self._rotate, sync_freq=self.sync_freq, push_sum=push_sum)
+        rota = Rota(swarm, names, lockstep=not self.sync_freq)
         for number in self.rounds(self.num_rounds):
-            self._round(swarm)
-            if len(names) - len(down := self.state["down"]) < (self.min_responses or 0):
-                missing = [names[rank] for rank in sorted(down)]
-                raise JobError(f"round {number} fell short of {self.min_responses} results; none came from {missing}")
+            for starting in rota.turns(self.sample_clients(), [task.client for task in self.in_flight]):
+                for rank in starting:
+                    self.send_model(
+                        data=FLModel(params=swarm.models[rank]), targets=[names[rank]], timeout=self.timeout
+                    )
+                rota.end_turn(self.receive())
+            require_quorum(number, self.min_responses, names, rota.answering)
             model.params, distance = swarm.consensus()
             model.metrics = {"consensus_distance": distance}
             self.save_model(model)
         for name, params in zip(names, swarm.models, strict=True):
             self.save_model(FLModel(params=params), name)
-
-    def _round(self, swarm: Swarm) -> None:
-        """An agent whose turn gave nothing sits out the rest of the round, or it could use up all the turns."""
-        down: dict[int, None] = self.state.setdefault("down", {})
-        available, busy = set(self.sample_clients()), {task.index for task in self.in_flight}
-        if not available and not busy:
-            raise JobError("no client will ever be available again")
-        free = [rank for rank in range(len(self._names)) if rank not in busy and rank not in swarm.waiting]
-        absent = [rank for rank in free if self._names[rank] not in available]
-        free, running = [rank for rank in free if self._names[rank] in available], len(busy)
-        resting = set(absent)
-        for rank in absent:
-            down[rank] = None
-            free += swarm.end_turn(rank, None)
-        for turn in range(len(self._names) - len(absent)):
-            if self.sync_freq or turn == 0:
-                free = [rank for rank in free if rank not in resting]
-                if not free and not running:
-                    free = [rank for rank in swarm.release() if rank not in resting]
-                for rank in free:
-                    self.send_model(
-                        "train", FLModel(params=swarm.models[rank]), [self._names[rank]], None, self.timeout
-                    )
-                running += len(free)
-            if not running:
-                break
-            result, running = self.receive(), running - 1
-            rank = self._ranks[result.client or ""]
-            down.pop(rank, None)
-            if result.error is not None:
-                down[rank] = None
-            if not result.num_samples:
-                resting.add(rank)
-            free = swarm.end_turn(rank, result.params)
 
     def _graph(self, names: Sequence[str]) -> Topology:
         if isinstance(self.topology, str):
@@ -107,7 +81,7 @@ class Gossip(ModelController):
         except ValueError as error:
             yield Problem("workflow.topology", str(error))
             return
-        if gap := graph.gap(self.rotate):
+        if gap := graph.gap(self._rotate):
             cure = "Each edge goes one way" if graph.gap(rotate=True) else "Set rotate, or raise peers_per_itr"
             reason = f"nothing from {names[gap[0]]} ever reaches {names[gap[1]]}"
             yield Problem("workflow.topology", f"the graph is disconnected: {reason}. {cure}")

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedctl import FLModel, ModelController, Params, derive_seed
+from fedctl import FLModel, ModelController, Params, ParamsType, derive_seed
 from fedctl_plugins.privacy.accounting import Ledger
 
 Entropy = Callable[[int], bytes]
@@ -91,7 +91,7 @@ class NoisyMean:
 
     def result(self) -> FLModel:
         """Call it once: each call is a release."""
-        metrics, params = self._release(self._total), self._start.snapshot()
-        for flat, change in zip(params.real_weights(writable=True), self._total, strict=True):
-            flat.add_(change)
-        return FLModel(params=params.narrowed(), metrics=metrics)
+        metrics, delta = self._release(self._total), self._start.zeros_like()
+        for flat, change in zip(delta.real_weights(writable=True), self._total, strict=True):
+            flat.copy_(change)
+        return FLModel(ParamsType.DIFF, delta, metrics=metrics)
