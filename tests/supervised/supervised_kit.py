@@ -25,11 +25,17 @@ def tokens(length=6, count=120):
     return TensorDataset(x, torch.randint(4, (count,), generator=generator))
 
 
+def _seeded(build):
+    torch.manual_seed(0)
+    return build()
+
+
 class Federation:
-    """Clients that hold consecutive rows of a dataset, with a prepared trainer."""
+    """Clients that hold consecutive rows of a dataset, with a prepared trainer. `module` may be a function."""
 
     def __init__(self, module, dataset, sizes=(14, 10, 14, 7), **options):
-        self.module, self.states, self.turns = copy.deepcopy(module), {}, 0
+        self.module = copy.deepcopy(module) if isinstance(module, torch.nn.Module) else _seeded(module)
+        self.states, self.turns = {}, 0
         self.trainer = Supervised(**{"batch_size": 4, **options})
         ends = np.cumsum(sizes)
         self.shards = [Shard(dataset, np.arange(end - size, end)) for size, end in zip(sizes, ends, strict=True)]

@@ -63,6 +63,10 @@ def tied():
     return net
 
 
+def bag(words, **options):
+    return Net(lambda self, x: self.b(self.a(x).mean(1)), a=nn.Embedding(words, 8, **options), b=nn.Linear(8, 4))
+
+
 def adapter():
     base, up = nn.Linear(6, 4).requires_grad_(False), nn.Linear(2, 4, bias=False)
     nn.init.zeros_(up.weight)
@@ -134,6 +138,9 @@ STACKABLE = {
     ),
     "gru": (lambda: recurrent(nn.GRU), SEQUENCES),
     "tied embedding": (tied, TOKENS),
+    "large embedding": (lambda: bag(500, padding_idx=3), TOKENS),
+    "embedding scaled by count": (lambda: bag(500, scale_grad_by_freq=True), TOKENS),
+    "frozen embedding": (lambda: bag(20, _freeze=True), TOKENS),
     "attention": (lambda: transformer(0.0), TOKENS),
     "attention with dropout": (lambda: transformer(0.2), TOKENS),
     "masked attention": (lambda: transformer(0.0, lambda x: {"src_key_padding_mask": x > x[:, :1]}), TOKENS),
@@ -196,6 +203,33 @@ def counting_closure():
     return Net(forward)
 
 
+def sharing_memory(wrap):
+    net = Net(lambda self, x: self.b(self.a(x) @ self.back), a=nn.Linear(6, 3), b=nn.Linear(6, 4))
+    return with_attribute(net, "back", wrap(net.a.weight.detach()))
+
+
+def backward_inside(self, x):
+    self.zero_grad()
+    self.a(x).square().mean().backward()
+    return self.a(x)
+
+
+def forked_noise(self, x):
+    with torch.random.fork_rng():
+        return F.dropout(self.a(x))
+
+
+class RarelyClipped(Reversed):
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / max(1, grad.numpy().max() / 99)
+
+
+def channels_last():
+    net = nn.Sequential(nn.Unflatten(1, (1, 2, 3)), nn.Conv2d(1, 2, 1), nn.Conv2d(2, 4, 2), nn.Dropout(), nn.Flatten())
+    return net.to(memory_format=torch.channels_last)
+
+
 CALLS = []
 TICKS = itertools.count()
 UNSTACKABLE = {
@@ -223,6 +257,16 @@ UNSTACKABLE = {
     "clamped weights": (lambda: Net(clamp_weights), "changes its parameters"),
     "rebound weights": (lambda: Net(rebind_weights), ".data"),
     "reseeding": (lambda: Net(lambda s, x: torch.manual_seed(5) and F.dropout(s.a(x))), "differs from the ordinary"),
+    "forked generator": (lambda: Net(forked_noise), "random numbers"),
+    "parameters in one memory": (lambda: sharing_memory(nn.Parameter), "share their memory"),
+    "view of a parameter": (lambda: sharing_memory(lambda view: view), "differs from the ordinary"),
+    "dropout in another layout": (channels_last, "differs from the ordinary"),
+    "backward inside": (lambda: Net(backward_inside), ".grad"),
+    "branch in backward": (lambda: Net(lambda self, x: RarelyClipped.apply(self.a(x))), "tensor values"),
+    "tensor from a list": (lambda: Net(lambda s, x: s.a(x) + torch.tensor([x.max().clamp(min=99)])), "tensor values"),
+    "legacy tensor": (lambda: Net(lambda s, x: s.a(x) + torch.Tensor([x.max().clamp(min=99)])), "tensor values"),
+    "index from a list": (lambda: Net(lambda s, x: s.a(x) * x[:, [(x.max() > 99).long()]]), "tensor values"),
+    "assertion": (lambda: Net(lambda self, x: torch._assert_async(x.max() < 99) or self.a(x)), "tensor values"),
     "lstm": (lambda: nn.Sequential(nn.Unflatten(1, (1, 6)), recurrent(nn.LSTM)), "recurrent"),
 }
 
@@ -230,7 +274,7 @@ UNSTACKABLE = {
 @pytest.mark.parametrize("name", UNSTACKABLE)
 def test_unstackable_model_gets_the_ordinary_loop_and_a_reason(name):
     build, why = UNSTACKABLE[name]
-    asked, ordinary = pair(build(), VECTORS, cohort=4)
+    asked, ordinary = pair(build, VECTORS, cohort=4)
     assert asked.resolved == {"cohort": 1}
     assert why in asked.fallbacks[0]
     assert_same(asked.train(), ordinary.train(), tolerance=0)
@@ -242,6 +286,14 @@ def test_sparse_gradients_train_in_the_ordinary_loop():
     federation = Federation(sparse, TOKENS)
     assert_same(federation.train(), Federation(dense, TOKENS).train())
     assert "sparse" in federation.fallbacks[0]
+
+
+@pytest.mark.parametrize("word", [-1, 20])
+def test_a_word_outside_the_vocabulary_is_an_error_and_reaches_no_other_members_table(word):
+    x, y = (tensor.clone() for tensor in TOKENS.tensors)
+    x[10, 0] = word
+    results = Federation(bag(20), TensorDataset(x, y), sizes=(8, 8, 8)).train()
+    assert [isinstance(result, IndexError) for result in results] == [False, True, False]
 
 
 def test_gradient_hooks_on_parameters_are_not_lost():

@@ -1,6 +1,5 @@
 """Writes a cohort's graph out as a plain Python function over fixed tensors."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
@@ -8,7 +7,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from .graph import Call, Graph, UnstackableError, Value
+from .accumulation import accumulation, sink_like
+from .graph import Call, Code, Graph, UnstackableError, Value
 from .streams import Stream
 
 aten = torch.ops.aten
@@ -35,23 +35,15 @@ class Program(Protocol):
         """Bind contiguous tensors. Sinks may be the weights themselves, which makes the step an SGD update."""
 
 
-class _Code(str):
-    """An argument that is already source code."""
-
-
 def generate(graph: Graph, weights: int) -> Program:
     """`graph` returns the loss and then gradients. Its first `weights` inputs may be bound as sinks too."""
     loss, *gradients = graph.outputs
     if {value.storage for value in gradients} & {value.storage for value in graph.inputs[:weights]}:
         raise UnstackableError("a parameter serves as a gradient")
-    sinks = [_sink(-1 - number, gradient) for number, gradient in enumerate(gradients)]
+    sinks = [sink_like(-1 - number, gradient) for number, gradient in enumerate(gradients)]
     calls = _without_dead_code(graph, graph.calls, [loss, *gradients])
-    calls += _accumulation(replace(graph, calls=calls), sinks, gradients, weights)
+    calls += accumulation(replace(graph, calls=calls), sinks, gradients, weights)
     return _Writer(graph, sinks).write(_without_dead_code(graph, calls, [loss, *sinks]), loss)
-
-
-def _sink(storage: int, like: Value) -> Value:
-    return replace(like, storage=storage, stride=like.contiguous_stride(), offset=0)
 
 
 def _without_dead_code(graph: Graph, calls: list[Call], needed: list[Value]) -> list[Call]:
@@ -62,43 +54,6 @@ def _without_dead_code(graph: Graph, calls: list[Call], needed: list[Value]) -> 
             live.update(value.storage for value in call.reads)
             kept.append(call)
     return kept[::-1]
-
-
-def _accumulation(graph: Graph, sinks: list[Value], gradients: list[Value], weights: int) -> list[Call]:
-    """Calls that add the gradients to the sinks. One that is a matrix product is added without ever being stored."""
-    products = {c.creates[0].storage: c for c in graph.calls if c.op in (aten.mm.default, aten.bmm.default)}
-    uses = Counter(value.storage for value in gradients + [value for call in graph.calls for value in call.reads])
-    positions = {id(call): position for position, call in enumerate(graph.calls)}
-    last_writes = graph.last_writes() | {value.storage: len(graph.calls) for value in graph.inputs[:weights]}
-    scales = {"beta": _Code("keep"), "alpha": _Code("scale")}
-    fused, plain = [], []
-    for sink, gradient in zip(sinks, gradients, strict=True):
-        call = products.get(gradient.storage)
-        if call and uses[gradient.storage] == 1 and gradient.size == call.creates[0].size:
-            product, (a, b) = call.creates[0], call.args
-            flipped = product.transposed()
-            unchanged = all(last_writes.get(value.storage, -1) < positions[id(call)] for value in (a, b))
-            is_flipped = gradient.shape[-2:] == flipped.shape[-2:] and gradient.stride[-2:] == flipped.stride[-2:]
-            if unchanged and (gradient.is_contiguous() or (is_flipped and len(gradient.shape) == 3)):
-                if not gradient.is_contiguous():
-                    product, a, b = flipped, b.transposed(), a.transposed()
-                target = _sink(sink.storage, product)
-                op = Tensor.addmm_ if call.op is aten.mm.default else Tensor.baddbmm_
-                fused.append(Call(op, (target, a, b), scales, [], [target]))
-                continue
-        plain.append((sink, gradient))
-    if plain:
-        targets, sources = (list(column) for column in zip(*plain, strict=True))
-        fused.append(Call(accumulate, (targets, sources, *scales.values()), {}, [], targets))
-    return fused
-
-
-def accumulate(sinks: list[Tensor], gradients: list[Tensor], keep: float, scale: float) -> None:
-    if keep == 0:
-        torch._foreach_zero_(sinks)
-    elif keep != 1:
-        torch._foreach_mul_(sinks, keep)
-    torch._foreach_add_(sinks, gradients, alpha=scale)
 
 
 class _Writer:
@@ -163,7 +118,7 @@ class _Writer:
         return name
 
     def _source(self, arg: Any) -> str:
-        if isinstance(arg, _Code):
+        if isinstance(arg, Code):
             return arg
         if isinstance(arg, list | tuple) and any(isinstance(item, Value) for item in arg):
             return f"[{', '.join(self._source(item) for item in arg)}]"

@@ -1,8 +1,6 @@
 """Builds the stacked step for each shape of cohort, and proves every one against ordinary autograd."""
 
-import copy
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,44 +8,32 @@ from torch import Tensor, nn
 
 from ..objective import Objective
 from ..trees import leaves, substitute
-from .codegen import Program, Step, accumulate, generate
+from .accumulation import accumulate
+from .codegen import Program, Step, generate
 from .graph import Graph, UnstackableError
 from .lookahead import InputLayer, find_input_layer
 from .python_state import StateWatch
 from .recording import EscapeGuard, Recorder, is_random
+from .replica import Replica, Trial, check_trained
 from .rules import RULES
-from .streams import Stream, default_generator
+from .streams import Stream
 from .vectorize import vectorize
-
-# A wrong step is wrong by its own size. These allow for rounding, and for a ReLU or a maximum that rounding flips.
-_TOLERANCE = 1e-2
-_AUTOCAST_TOLERANCE = 0.15
-_NEGLIGIBLE_SHARE = 1e-2
-_NEGLIGIBLE_BUFFER = 1e-3
 
 
 class Compiler:
-    """Works on a private copy of the module and on fixed examples, so that a step depends on nothing but its shape.
+    """Works on a `Replica`, so that a step depends on nothing but its shape.
 
     A program's inputs are the stacked `state`, the `frozen` parameters, then the stacked tensors of a batch. Its sinks
     match the parameters named in `trained`.
     """
 
     def __init__(self, module: nn.Module, objective: Objective, examples: Any, device: torch.device) -> None:
-        if not all(isinstance(leaf, Tensor) for leaf in leaves(examples)):
-            raise UnstackableError("batches hold something other than tensors")
-        if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in module.parameters()):
-            raise UnstackableError("the model's parameters have gradient hooks")
         self.examples, self.device = examples, device
         self._original = module
-        self._objective = objective
-        self._module = copy.deepcopy(module).train()
-        self.state, self.frozen = _own_tensors(self._module)
-        self._parameters = {name: tensor for name, tensor in self.state.items() if tensor.requires_grad}
-        if any(tensor.dtype not in (torch.float32, torch.float64) for tensor in self._parameters.values()):
-            raise UnstackableError("the model has parameters that are neither float32 nor float64")
-        self._base = [_perturbed(tensor) for tensor in self.state.values()]
-        self._watch = StateWatch(model=self._module, loss=objective.loss)
+        self._replica = Replica(module, objective, examples, device)
+        self.state, self.frozen = self._replica.state, self._replica.frozen
+        self._weights = len(self._replica.parameters)
+        self._watch = StateWatch(model=self._replica.module, loss=objective.loss)
         self._graphs: dict[int, Graph] = {}
         self._programs: dict[tuple[int, int, bool], Program | str] = {}
         self._input_layers: dict[int, InputLayer | None] = {}
@@ -64,7 +50,7 @@ class Compiler:
         """The layer that lets a program take several steps at once, if there is one."""
         if batch_size not in self._input_layers:
             graph, batch = self.graph(batch_size), len(self.state) + len(self.frozen)
-            self._input_layers[batch_size] = find_input_layer(graph, len(self._parameters), batch)
+            self._input_layers[batch_size] = find_input_layer(graph, self._weights, batch)
         return self._input_layers[batch_size]
 
     def program(self, members: int, batch_size: int, looks_ahead: bool = False) -> Program:
@@ -88,43 +74,29 @@ class Compiler:
         batch = substitute(self.examples, Tensor, lambda _: next(parts))
 
         def step(keep: float, scale: float) -> Tensor:
-            with torch.inference_mode(False), streams[0].installed(), self._borrowing(state):
-                loss, gradients = self._differentiate(batch)
-            self._check_trained(gradients)
+            with torch.inference_mode(False), streams[0].installed(), self._replica.borrowing(state):
+                loss, gradients = self._replica.differentiate(batch)
+            check_trained(gradients, self.trained)
             accumulate(list(sinks), [gradient.unsqueeze(0) for gradient in gradients.values()], keep, scale)
             return loss.unsqueeze(0)
 
         return step
 
-    @contextmanager
-    def _borrowing(self, state: Sequence[Tensor]) -> Iterator[None]:
-        """Point the module at other memory."""
-        own = [tensor.data for tensor in self.state.values()]
-        for tensor, data in zip(self.state.values(), state, strict=True):
-            tensor.data = data
-        try:
-            yield
-        finally:
-            for tensor, data in zip(self.state.values(), own, strict=True):
-                tensor.data = data
-
-    def _check_trained(self, gradients: dict[str, Tensor]) -> None:
-        if list(gradients) != self.trained:
-            raise UnstackableError("which parameters are trained differs from step to step")
-
     def _record(self, batch_size: int) -> Graph:
+        replica = self._replica
+        batch = replica.load(0, batch_size)
         with self._watch.unchanged(), self._watch.following_code():
-            self._differentiate(self._load(0, batch_size))
-        batch = self._load(0, batch_size)
+            replica.differentiate(batch)
+        batch = replica.load(0, batch_size)
         with self._watch.unchanged():
             recorder = Recorder([*self.state.values(), *self.frozen.values(), *leaves(batch)])
             with recorder, EscapeGuard(recorder):
-                loss, gradients = self._differentiate(batch)
+                loss, gradients = replica.differentiate(batch)
         graph = recorder.graph([loss, *gradients.values()])
         self.trained = self.trained or list(gradients)
-        self._check_trained(gradients)
-        unwritable = graph.inputs[: len(self._parameters)] + graph.inputs[len(self.state) :][: len(self.frozen)]
-        if any(value.storage in graph.last_writes() for value in unwritable):
+        check_trained(gradients, self.trained)
+        unwritable = graph.inputs[: self._weights] + graph.inputs[len(self.state) :][: len(self.frozen)]
+        if not graph.last_writes().keys().isdisjoint(value.storage for value in unwritable):
             raise UnstackableError("the model changes its parameters in its forward pass")
         # A closure in the copy still points at the module that it was copied from.
         originals = {tensor.untyped_storage().data_ptr() for tensor in self._original.state_dict().values()}
@@ -134,89 +106,39 @@ class Compiler:
         if self._graphs and is_drawing != self.draws_random_numbers:
             raise UnstackableError("the model draws random numbers for some batch sizes only")
         self.draws_random_numbers = is_drawing
+        if not self._graphs:  # later, the job's module is in use by clients
+            replica.compare(replica.outcome(loss, gradients), replica.trial_of(self._original, 0, batch_size))
         return graph
 
     def _compile(self, members: int, batch_size: int, looks_ahead: bool) -> Program:
+        replica = self._replica
         layer = self.input_layer(batch_size) if looks_ahead else None
         graph = layer.graph if layer else self.graph(batch_size)
         # Members differ from each other and from the recording, in weights, examples and seed.
         variants = range(1, members + 1)
-        batches = zip(*(leaves(self._batch(variant, batch_size)) for variant in variants), strict=True)
+        batches = zip(*(leaves(replica.batch(variant, batch_size)) for variant in variants), strict=True)
         batch = [torch.stack(column) for column in batches]
-        state = [tensor.new_empty(members, *tensor.shape) for tensor in self._base]
-        inputs = [*state, *(tensor.detach() for tensor in self.frozen.values()), *batch]
+        state = {name: tensor.new_empty(members, *tensor.shape) for name, tensor in self.state.items()}
+        inputs = [*state.values(), *(tensor.detach() for tensor in self.frozen.values()), *batch]
 
         def fill() -> None:
             for member, variant in enumerate(variants):
-                self._vary([tensor[member] for tensor in state], variant)
+                replica.vary([tensor[member] for tensor in state.values()], variant)
 
         fill()
         examples = [*inputs[: len(inputs) - len(batch)], *(tensor.clone() for tensor in batch)]
-        examples += [state[0].new_zeros(members, *value.shape) for value in graph.inputs[len(examples) :]]
-        program = generate(vectorize(graph, examples, members), len(self._parameters))
+        examples += [inputs[0].new_zeros(members, *value.shape) for value in graph.inputs[len(examples) :]]
+        program = generate(vectorize(graph, examples, members), self._weights)
         program = layer.windowed(program) if layer else program
         fill()
-        stacked = dict(zip(self.state, state, strict=True))
-        gradients = {name: torch.empty_like(stacked[name]) for name in self.trained}
+        gradients = {name: torch.empty_like(state[name]) for name in self.trained}
+        streams = [Stream(self.device).seeded(variant) for variant in variants]
         with torch.inference_mode():
-            losses = program(inputs, list(gradients.values()), [self._stream(variant) for variant in variants])(0, 1)
+            losses = program(inputs, list(gradients.values()), streams)(0, 1)
         for member in {0, members - 1}:
-            self._check(variants[member], batch_size, losses[member], _row(gradients, member), _row(stacked, member))
+            got = Trial(losses[member], _row(gradients, member), _row(state, member), streams[member])
+            replica.compare(got, replica.outcome(*replica.differentiate(replica.load(variants[member], batch_size))))
         return program
-
-    def _check(
-        self, variant: int, batch_size: int, loss: Tensor, gradients: dict[str, Tensor], state: dict[str, Tensor]
-    ) -> None:
-        right_loss, expected = self._differentiate(self._load(variant, batch_size))
-        self._check_trained(expected)
-        # A gradient that is zero in theory, such as that of a bias before a normalisation, is all rounding.
-        floor = _NEGLIGIBLE_SHARE * max(_norm(gradient) for gradient in expected.values())
-        pairs = [("the loss", loss, right_loss, 0.0)]
-        pairs += [(f"the gradient of {name}", gradients[name], right, floor) for name, right in expected.items()]
-        pairs += [
-            (name, state[name], right, _NEGLIGIBLE_BUFFER)
-            for name, right in self.state.items()
-            if not right.requires_grad
-        ]
-        tolerance = _AUTOCAST_TOLERANCE if self._objective.autocast else _TOLERANCE
-        for what, got, right, least in pairs:
-            if torch.equal(got, right):
-                continue
-            if not right.is_floating_point() or not _norm(got - right) <= tolerance * max(_norm(right), least):
-                raise UnstackableError(f"a trial step differs from the ordinary one in {what}")
-
-    def _differentiate(self, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
-        with torch.enable_grad():
-            loss = self._objective(self._module, batch, self.device).loss
-            gradients = torch.autograd.grad(loss, list(self._parameters.values()), allow_unused=True)
-        return loss.detach(), {name: g for name, g in zip(self._parameters, gradients, strict=True) if g is not None}
-
-    def _load(self, variant: int, batch_size: int) -> Any:
-        """Set the module and the generators to a variant, and return its batch."""
-        self._vary([tensor.detach() for tensor in self.state.values()], variant)
-        self._seed(variant)
-        return self._batch(variant, batch_size)
-
-    def _vary(self, state: Sequence[Tensor], variant: int) -> None:
-        for position, (tensor, base) in enumerate(zip(state, self._base, strict=True)):
-            if position < len(self._parameters):
-                torch.mul(base, 0.9 + 0.2 / (1 + variant), out=tensor)
-            else:
-                tensor.copy_(base)
-
-    def _batch(self, variant: int, batch_size: int) -> Any:
-        rows = torch.arange(variant, variant + batch_size, device=self.device)
-        return substitute(self.examples, Tensor, lambda tensor: tensor[rows % len(tensor)].contiguous())
-
-    def _seed(self, variant: int) -> None:
-        for device in (torch.device("cpu"), self.device):
-            default_generator(device).manual_seed(variant)
-
-    def _stream(self, variant: int) -> Stream:
-        self._seed(variant)
-        stream = Stream(self.device)
-        stream.capture()
-        return stream
 
 
 def reason(error: Exception) -> str:
@@ -225,34 +147,5 @@ def reason(error: Exception) -> str:
     return f"the stacked step raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
 
 
-def _own_tensors(module: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Trainable parameters then buffers, and frozen parameters: each once, and each given a storage of its own."""
-    tensors: dict[int, tuple[str, Tensor]] = {}
-    for name, tensor in module.state_dict(keep_vars=True).items():
-        tensors.setdefault(id(tensor), (name, tensor))
-    for _, tensor in tensors.values():
-        tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
-        tensor.grad = None
-    frozen: dict[str, Tensor] = {
-        name: t for name, t in tensors.values() if isinstance(t, nn.Parameter) and not t.requires_grad
-    }
-    state = sorted(
-        ((name, t) for name, t in tensors.values() if name not in frozen), key=lambda x: not x[1].requires_grad
-    )
-    return dict(state), frozen
-
-
-def _perturbed(tensor: Tensor) -> Tensor:
-    """Parameters that start at zero would hide faults in the gradients behind them."""
-    if not tensor.requires_grad or tensor.any():
-        return tensor.detach().clone()
-    noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0))
-    return noise.mul_(0.02).to(tensor.device, tensor.dtype)
-
-
 def _row(tensors: dict[str, Tensor], member: int) -> dict[str, Tensor]:
     return {name: tensor[member] for name, tensor in tensors.items()}
-
-
-def _norm(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor.detach()))

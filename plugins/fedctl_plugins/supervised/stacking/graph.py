@@ -42,6 +42,10 @@ class Value:
         return self.has_strides(self.contiguous_stride())
 
 
+class Code(str):
+    """An argument that is already source code."""
+
+
 @dataclass
 class Call:
     """One operation. `member` is the cohort member whose generator a random operation draws from."""

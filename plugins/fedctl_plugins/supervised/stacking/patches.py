@@ -9,22 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .graph import Call
+from .graph import Call, Graph
 
 aten = torch.ops.aten
 
 _MOST_PATCH_VALUES = 300_000
 _MOST_MULTIPLICATIONS = 4_000_000
+_CHANNELS_LAST_NORMS = (aten.native_batch_norm.default, aten.native_group_norm.default)
+CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
 
 
-def suits_patches(call: Call, members: int) -> bool:
-    if call.op is aten.convolution.default:
-        (x, weight), out = call.args[:2], call.creates[0]
-    elif call.op is aten.convolution_backward.default:
-        out, x, weight = call.args[:3]
-    else:
-        return False
-    transposed, _, groups = call.args[6:9] if call.op is aten.convolution.default else call.args[7:10]
+def suits_patches(graph: Graph, members: int) -> bool:
+    """It is all of a model's convolutions or none: moving images between two layouts costs more than patches save."""
+    convolutions = [call for call in graph.calls if call.op is aten.convolution.default]
+    is_normalised = any(call.op in _CHANNELS_LAST_NORMS and len(call.reads[0].shape) == 4 for call in graph.calls)
+    return not is_normalised and all(_is_small(call, members) for call in convolutions)
+
+
+def _is_small(convolution: Call, members: int) -> bool:
+    (x, weight, *_, transposed, _, groups), [out] = convolution.args, convolution.creates
     if x.device.type != "cpu" or x.dtype is not torch.float32 or len(x.shape) != 4 or transposed or groups != 1:
         return False
     multiplications = members * out.size * prod(weight.shape[1:])

@@ -31,7 +31,9 @@ _VIEW_FORMS = {
 }
 _READS_VALUES = "tensor values steer the model's Python code or decide a shape"
 # Ways to a tensor's values that bypass the dispatcher.
-_ESCAPES = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "apply_", "tensor_split"}
+_ESCAPES = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "apply_"}
+_ESCAPES |= {"__bool__", "__float__", "__index__", "__int__"}
+_BUILD_FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor", "__getitem__", "__setitem__"}
 
 
 class Recorder(TorchDispatchMode):
@@ -68,7 +70,10 @@ class Recorder(TorchDispatchMode):
         return self._storages.get(_address(tensor)) in self._varying
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunction():  # the guard is for the model's code
+            return self._note(op, args, kwargs or {})
+
+    def _note(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         noted_args, noted_kwargs = substitute((args, kwargs), Tensor, self._look_up)
         result = op(*args, **kwargs)
         outputs = [self._define(leaf) if isinstance(leaf, Tensor) else None for leaf in leaves(result)]
@@ -131,13 +136,21 @@ class EscapeGuard(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name in _ESCAPES:
-            operands = args[1:] if name == "tensor_split" else args
-            if any(isinstance(leaf, Tensor) and self._recorder.varies(leaf) for leaf in leaves(operands)):
-                self._recorder.refuse(f"{_READS_VALUES} ({name})")
+        if any(isinstance(leaf, Tensor) and self._recorder.varies(leaf) for leaf in leaves(_read_unseen(name, args))):
+            self._recorder.refuse(f"{_READS_VALUES} ({name})")
         if name == "__set__" and getattr(func, "__self__", None) is Tensor.data:
             self._recorder.refuse("the model assigns to a tensor's .data")
         return func(*args, **(kwargs or {}))
+
+
+def _read_unseen(name: str, args: tuple[Any, ...]) -> Any:
+    """The arguments whose values a function reads without the dispatcher."""
+    if name == "tensor_split":
+        return args[1:]
+    if name in _BUILD_FROM_LISTS:  # a tuple of indices is a list only in what it nests
+        parts = args[1] if name.endswith("item__") and isinstance(args[1], tuple) else args
+        return [part for part in parts if isinstance(part, list | tuple)]
+    return args if name in _ESCAPES else ()
 
 
 @cache
@@ -154,8 +167,8 @@ def _depends_on_values(call: Call) -> bool:
         return any(index and index.dtype in (torch.bool, torch.uint8) for index in call.args[1])
     tags = call.op.tags
     tagged = torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
-    returns_python_value = bool(call.op._schema.returns) and not any(call.outputs) and call.op.namespace == "aten"
-    return tagged or call.op.overloadpacket is aten._pack_padded_sequence or returns_python_value
+    only_inspects = not any(call.outputs) and not call.writes and call.op.namespace == "aten"  # such as an assertion
+    return tagged or call.op.overloadpacket is aten._pack_padded_sequence or only_inspects
 
 
 @cache

@@ -164,6 +164,27 @@ def _addmm(members: int, bias: Tensor, x: Tensor, weight: Tensor, **scales: Any)
     return torch.add(bias * scales.get("beta", 1), x @ weight[0], alpha=scales.get("alpha", 1))
 
 
+def _table_rows(members: int, indices: Tensor, size: int) -> Tensor:
+    """Indices into the members' joined tables. Adding offsets would let a wrong one reach another member's table."""
+    rows = torch.arange(members * size, device=indices.device).view(members, size)
+    return rows.gather(1, indices.reshape(members, -1).long()).view(indices.shape)
+
+
+@_rule(aten.embedding.default)
+def _embedding(members: int, table: Tensor, indices: Tensor, *_: Any) -> Any:
+    if members == 1 or table.stride(0) == 0:
+        return aten.embedding(table[0], indices)
+    return aten.embedding(_join(table), _table_rows(members, indices, table.shape[1]))
+
+
+@_rule(aten.embedding_dense_backward.default)
+def _embedding_backward(members: int, grad: Tensor, indices: Tensor, size: int, padding: int, by_count: bool) -> Any:
+    if padding >= 0:
+        grad = grad.masked_fill((indices == padding).unsqueeze(-1), 0)
+    rows = _table_rows(members, indices, size).flatten()
+    return _part(members, aten.embedding_dense_backward(grad.flatten(0, -2), rows, members * size, -1, by_count))
+
+
 def _example_weights(scores: Tensor, target: Tensor, class_weights: Tensor | None, ignore_index: int) -> Tensor:
     counted = target != ignore_index
     return counted.to(scores.dtype) if class_weights is None else class_weights.gather(1, target * counted) * counted

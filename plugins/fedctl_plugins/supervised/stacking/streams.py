@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -18,15 +18,26 @@ class Stream:
         self._generators = {name: torch.Generator(name) for name in {torch.device("cpu"), device}}
         self._python_states = python_generator_states()
 
-    def capture(self) -> None:
+    def capture(self) -> Self:
         """Continue from where the process's generators are now."""
         self._capture_torch()
         self._python_states = python_generator_states()
+        return self
+
+    def seeded(self, seed: int) -> Self:
+        for generator in self._generators.values():
+            generator.manual_seed(seed)
+        return self
+
+    def is_level_with(self, other: Self) -> bool:
+        """Whether torch would draw the same numbers next from both."""
+        pairs = ((generator, other._generators[device]) for device, generator in self._generators.items())
+        return all(torch.equal(own.get_state(), theirs.get_state()) for own, theirs in pairs)
 
     def draw(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         if _takes_generator(op) and args and isinstance(args[0], torch.Tensor):
             return op(*args, **{**kwargs, "generator": self._generators[args[0].device]})
-        self._install_torch()
+        self.install_torch()
         result = op(*args, **kwargs)
         self._capture_torch()
         return result
@@ -34,7 +45,7 @@ class Stream:
     @contextmanager
     def installed(self) -> Iterator[None]:
         """Make this the source of all random numbers, for code that is not recorded."""
-        self._install_torch()
+        self.install_torch()
         random.setstate(self._python_states[0])
         np.random.set_state(self._python_states[1])
         yield
@@ -42,14 +53,14 @@ class Stream:
 
     def _capture_torch(self) -> None:
         for device, generator in self._generators.items():
-            generator.set_state(default_generator(device).get_state())
+            generator.set_state(_default_generator(device).get_state())
 
-    def _install_torch(self) -> None:
+    def install_torch(self) -> None:
         for device, generator in self._generators.items():
-            default_generator(device).set_state(generator.get_state())
+            _default_generator(device).set_state(generator.get_state())
 
 
-def default_generator(device: torch.device) -> torch.Generator:
+def _default_generator(device: torch.device) -> torch.Generator:
     if device.type == "cpu":
         return torch.default_generator
     generator: torch.Generator = torch.get_device_module(device).default_generators[device.index]

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..trees import leaves, substitute
 from .graph import Call, Graph, UnstackableError, Value
 from .onednn import onednn_product, suits_onednn
-from .patches import convolve_patches, suits_patches
+from .patches import CONVOLUTIONS, convolve_patches, suits_patches
 from .recording import Recorder, is_random
 from .rules import RULES
 
@@ -20,7 +20,7 @@ aten = torch.ops.aten
 _RESHAPES = {aten.view.default, aten._unsafe_view.default}
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 _VIEWS_FOR_VMAP = {aten.unsafe_split.Tensor: aten.split.Tensor, aten.alias.default: aten.detach.default}
-_CHANNELS_LAST = ("convolution", "batch_norm", "group_norm")  # rules that pay even for one member
+_PAY_FOR_ONE_MEMBER = ("convolution", "batch_norm", "group_norm", "embedding")
 _TAKE_ANY_LAYOUT = {aten.mm, aten.addmm, aten.bmm, aten.sum, aten.mean, aten.copy_}
 
 
@@ -37,11 +37,14 @@ class _Replay:
         self._graph, self._members, self._recorder = graph, members, recorder
         self._tensors = {**graph.constants, **dict(zip(graph.inputs, inputs, strict=True))}
         self._last_writes = graph.last_writes()
+        self._uses_patches = suits_patches(graph, members)
 
     def run(self) -> list[Tensor]:
         for position, call in enumerate(self._graph.calls):
             if not call.writes and all(value is None or value in self._tensors for value in call.outputs):
                 continue
+            if _is_elementwise(call):
+                self._align(call, position)
             results = list(leaves(self._apply(call)))
             if call.is_view and self._last_writes.get(call.reads[0].storage, -1) > position:
                 source = self._tensors[call.reads[0]].untyped_storage().data_ptr()
@@ -66,9 +69,14 @@ class _Replay:
             return self._tensors[call.args[0]].reshape((*members, *first.shape))
         if op is aten.as_strided.default:
             return self._as_strided(call)
+        if first and op is aten.div.Scalar and first.storage not in self._last_writes:
+            # The gradient of a mean stays a broadcast, which suits whatever layout it meets next.
+            source = self._tensors[call.args[0]]
+            once = source[tuple(slice(None) if step else slice(1) for step in source.stride())]
+            return op(once, call.args[1]).expand_as(source)
         if stacked and suits_onednn(call):
             return onednn_product(*substitute(call.args, Value, self._stacked))
-        if stacked and suits_patches(call, self._members):
+        if stacked and self._uses_patches and op in CONVOLUTIONS:
             return convolve_patches(op, *substitute(call.args, Value, self._stacked))
         if stacked and self._has_rule(call):
             args, kwargs = substitute((call.args, call.kwargs), Value, self._stacked)
@@ -83,12 +91,27 @@ class _Replay:
                 return self._vmap(call)
         return self._member_by_member(call)
 
+    def _align(self, call: Call, position: int) -> None:
+        """Give the operands the layout that a rule gave one of them. On mixed layouts, kernels are ten times slower."""
+        innermost = {
+            value: _innermost(value.shape, stride)
+            for value in call.reads
+            if self._is_stacked(value) and value.shape == call.creates[0].shape
+            if all(stride := self._tensors[value].stride()[1:])
+        }
+        moved = [value for value, dim in innermost.items() if dim != _innermost(value.shape, value.stride)]
+        for value, dim in innermost.items():
+            if moved and dim != innermost[moved[-1]] and self._last_writes.get(value.storage, -1) < position:
+                aligned = torch.empty_like(self._tensors[moved[-1]], dtype=value.dtype)
+                self._tensors[value] = aligned.copy_(self._tensors[value])
+
     def _has_rule(self, call: Call) -> bool:
-        if "pool2d" in call.op.__name__:
+        name = call.op.__name__
+        if "pool2d" in name:
             return call.op in RULES and len(call.reads[0].shape) == 4
         if call.op in (aten.nll_loss_forward.default, aten.nll_loss_backward.default):
             return self._members > 1 and any(len(value.shape) == 2 for value in call.reads)
-        return call.op in RULES and (self._members > 1 or any(word in call.op.__name__ for word in _CHANNELS_LAST))
+        return call.op in RULES and (self._members > 1 or any(word in name for word in _PAY_FOR_ONE_MEMBER))
 
     def _vmap(self, call: Call) -> list[Tensor | None]:
         values = list(dict.fromkeys(call.reads))
@@ -153,6 +176,17 @@ def _vmap_knows(op: Any) -> bool:
     """For any other operation vmap loops over the members too, but prints a warning."""
     keys = ("FuncTorchBatched", "FuncTorchBatchedDecomposition")
     return any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
+
+
+def _is_elementwise(call: Call) -> bool:
+    """Not every activation's backward pass has the tag."""
+    is_tagged = torch.Tag.pointwise in call.op.tags
+    return len(call.creates) == 1 and (is_tagged or call.op.__name__.endswith("_backward.default"))
+
+
+def _innermost(shape: Sequence[int], stride: Sequence[int]) -> int | None:
+    """The dimension along which a tensor's elements are adjacent."""
+    return next((dim for dim, size in enumerate(shape) if stride[dim] == 1 and size > 1), None)
 
 
 def _as_recorded(value: Value, tensor: Tensor) -> Tensor:
