@@ -20,6 +20,7 @@ from fedctl.store import ALIGNMENT, Block, DeviceBlock
 
 Address = tuple[int, int, int, int]  # a segment's start and length in the file; the block's offset in it, and size
 _FIRST_SEGMENT = 16 << 20
+_CLOSE_ON_EXEC = 1
 
 
 class SharedBlock:
@@ -120,7 +121,9 @@ class Arena:
 
 
 def nameless_file() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("fedctl")
+    # From the C library, because conda's Python is built without os.memfd_create.
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    if create and (descriptor := int(create(b"fedctl", _CLOSE_ON_EXEC))) >= 0:
+        return descriptor
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())

@@ -55,10 +55,8 @@ class WorkerProcess:
 
     def close(self, grace: float = 0) -> None:
         self.connection.close()
-        self._lifeline.close()
-        if self._process.returncode is None:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(grace)
+        with self._lifeline, contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(grace)
         if self._process.returncode is None:
             kill_group(self.pid)
             self._process.wait()

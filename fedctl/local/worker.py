@@ -4,6 +4,7 @@ They then share one import of torch, one copy of the data and one proof of the t
 """
 
 import contextlib
+import fcntl
 import gc
 import multiprocessing.util
 import os
@@ -36,6 +37,9 @@ def main(connection_descriptor: int, lifeline: int) -> NoReturn:
         os.set_inheritable(descriptor, False)
     children: list[int] = []
     _watch(lifeline, 2 * _GRACE_SECONDS, children)
+    # The watcher needs the GIL, which stuck code may hold. On Linux this ends the process group without it, by SIGIO.
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
     torch.set_num_threads(1)
     keep_freed_memory()
     with contextlib.suppress(EOFError, ConnectionError):
@@ -72,6 +76,9 @@ def _live(connection: Connection, lifeline: int, children: list[int]) -> None:
     channel.send((os.getpid(), setup, forks))
     del setup
     if forks:
+        fcntl.fcntl(
+            lifeline, fcntl.F_SETFL, 0
+        )  # this process now runs nobody's code, and must live to end its children
         channel = _fork_on_request(channel, children)
         runtime.allocator = channel.arena
         _watch(lifeline, _GRACE_SECONDS, children)

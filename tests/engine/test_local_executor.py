@@ -142,7 +142,8 @@ def test_a_script_needs_no_main_guard_and_redefined_code_runs():
 
 def test_code_typed_in_runs_without_fork_or_memfd(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "import os, mmap, random\ndel os.fork, os.memfd_create, os.sched_getaffinity, mmap.MADV_REMOVE"
+        "import ctypes, os, mmap, random\ndel os.fork, os.sched_getaffinity, mmap.MADV_REMOVE\n"
+        "ctypes.CDLL.memfd_create = ctypes.CDLL.malloc_trim = ctypes.CDLL.mallopt = None"
     )
     environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
     output = subprocess.check_output(
@@ -166,23 +167,27 @@ def alive(process):
         return False
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
-def test_no_worker_outlives_its_controller(number, status):
+@pytest.mark.parametrize(
+    ("number", "status", "held"),  # an open file keeps workers from being forked
+    [(signal.SIGINT, 130, "None"), (signal.SIGKILL, -9, "None"), (signal.SIGKILL, -9, "open(__file__)")],
+)
+def test_no_worker_outlives_its_controller(number, status, held):
     Path("stuck.py").write_text(
-        "import pathlib\nclass Trainer:\n    def train(self, model, client):\n"
+        f"import pathlib\nheld = {held}\nclass Trainer:\n    def train(self, model, client):\n"
         "        pathlib.Path(client.name).touch()\n        sum(range(10**15))\n"  # never lets go of the GIL
     )
     controller = psutil.Popen([*FEDCTL, "run", write_job(digits_job(2, trainer="stuck:Trainer"))])
+    workers = []
     try:
         wait_until(lambda: len(list(Path().glob("site-*"))) == 2)
         workers = controller.children(recursive=True)
         controller.send_signal(number)
         assert controller.wait(10) == status
+        assert len(workers) >= 2
+        wait_until(lambda: not any(map(alive, workers)), 10)
     finally:
-        if controller.poll() is None:
-            controller.kill()
-    assert len(workers) >= 2
-    wait_until(lambda: not any(map(alive, workers)), 10)
+        for process in filter(alive, (controller, *workers)):
+            process.kill()
 
 
 FORKING_HOST = """
