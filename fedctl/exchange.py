@@ -41,6 +41,7 @@ class Tally:
     last_problem: str = ""
     errors_in_a_row: int = 0
     errors_since: int = 0  # the round of the first of those
+    resting: dict[int, None] = field(default_factory=dict)  # clients that failed or had no data since the last result
 
 
 class Outstanding(Sequence[InFlight]):
@@ -185,9 +186,10 @@ class Exchange:
         if result.num_samples or task.task_name != "train":
             self.tally.results += 1
             self.tally.in_a_row = self.tally.errors_in_a_row = 0
+            self.tally.resting = {}
         else:
             self.tally.empty += 1
-            self._note_no_progress(f"{task.client} had no data")
+            self._note_no_progress(task, f"{task.client} had no data")
         self._events.emit(
             "result_received",
             level="debug",
@@ -216,21 +218,23 @@ class Exchange:
             self.tally.errors_since = self.tally.errors_since if self.tally.errors_in_a_row else self._round_now()
             self.tally.failed += 1
             self.tally.errors_in_a_row += 1
-        # A large send's lost tasks can all end before its first result, which is one event and not a run of failures.
-        if not lost or not self.batches[task.batch].open:
-            self._note_no_progress(message)
+        self._note_no_progress(task, message, lost)
 
-    def _note_no_progress(self, problem: str) -> None:
-        self.tally.in_a_row += 1
-        self.tally.last_problem = problem
-        if self.tally.in_a_row >= _MAX_FAILURES_IN_A_ROW:
+    def _note_no_progress(self, task: InFlight, problem: str, lost: bool = False) -> None:
+        tally = self.tally
+        tally.last_problem = problem
+        # A large send's useless tasks can all end before its first result: one event, and not a run of failures.
+        tally.in_a_row += task.index in tally.resting or not self.batches[task.batch].open
+        if not lost:
+            tally.resting[task.index] = None
+        if tally.in_a_row >= _MAX_FAILURES_IN_A_ROW:
             raise JobError(f"the last {_MAX_FAILURES_IN_A_ROW} tasks gave no usable result. The last: {problem}")
 
     def check_something_came(self) -> None:
         if self.scheduler.tasks and self.tally == Tally():
             message = "the workflow sent tasks and never waited for one: use receive() or a callback"
             self._events.emit("log", level="warning", message=message)
-        if self.tally.in_a_row and not self.tally.results:
+        if (self.tally.in_a_row or self.tally.resting) and not self.tally.results:
             raise JobError(f"no task gave a usable result. The last: {self.tally.last_problem}")
         since, errors = self.tally.errors_since, self.tally.errors_in_a_row
         if errors >= _FINAL_ERRORS and self._round_now() > since:

@@ -8,7 +8,7 @@ import heapq
 import itertools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -88,8 +88,10 @@ class Scheduler:
     def now(self) -> float:
         return time.monotonic() - self._origin if self.executor.wall_clock else self._now
 
-    def idle(self, among: Sequence[int] | None) -> IdleClients:
-        return IdleClients(self._open, self.executor.unreachable(), among, self.conditions.offline, self.now)
+    def idle(self, among: Sequence[int] | None, resting: Collection[int] = ()) -> IdleClients:
+        away = self.executor.unreachable()
+        excluded = {*away, *resting} if away and resting else away or resting
+        return IdleClients(self._open, excluded, among, self.conditions.offline, self.now)
 
     def await_client(self, among: Sequence[int] | None) -> bool:
         """With nothing in flight and nobody to ask, let time pass. False if nobody will ever come."""

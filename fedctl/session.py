@@ -101,10 +101,15 @@ class Session:
         indices = None if among is None else self._indices(among)
         wants_all = count is None or count >= len(names if indices is None else indices)
         while count != 0:
-            idle = scheduler.idle(indices)
+            # A client that fails at once would otherwise be asked again and again before a slow one can reply.
+            idle = scheduler.idle(indices, self.exchange.tally.resting if scheduler.tasks else ())
             chosen = idle.indices().tolist() if wants_all else scheduler.conditions.choose(count or 0, idle)
-            if chosen or scheduler.tasks or self.exchange.unread or not scheduler.await_client(indices):
+            if chosen or self.exchange.outstanding:
                 return [names[index] for index in chosen]
+            if not scheduler.await_client(indices):
+                if among is None:
+                    raise JobError("no client will ever be available again")
+                break
         return []
 
     def _indices(self, names: Sequence[str]) -> list[int]:

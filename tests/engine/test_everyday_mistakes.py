@@ -59,6 +59,13 @@ def test_a_job_that_has_stopped_working_does_not_complete():
         fedctl.run(job(clients={"count": 2, "on_error": "skip"}, trainer=failing))
 
 
+def test_many_empty_clients_in_one_round_are_not_a_run_of_failures():
+    def train(model, client):
+        return FLModel(params={"w": torch.ones(1)}, num_samples=int(client.index == 1100))
+
+    assert fedctl.run(job(workflow=ONE_ROUND, clients={"count": 1101}, trainer=trainer(train))).model.params["w"] == 1
+
+
 def test_no_trace_of_a_client_stays_in_the_module():
     class Net(nn.Linear):
         def __init__(self):
