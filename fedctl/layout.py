@@ -4,10 +4,11 @@ import math
 import weakref
 from collections.abc import Collection, Iterable, Mapping
 from enum import StrEnum
-from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from functools import cache, cached_property
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import torch
+from pydantic import Field, TypeAdapter
 from torch import Tensor, nn
 
 
@@ -20,6 +21,7 @@ class Role(StrEnum):
 
 
 FIXED_ROLES = (Role.FROZEN, Role.LOCAL)
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 
 class Entry(NamedTuple):
@@ -162,14 +164,26 @@ class Layout:
 
     @classmethod
     def from_json(cls, rows: list[list[Any]]) -> "Layout":
-        dtypes = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
-        return cls.of(
-            Entry(name, tuple(shape), dtypes[f"torch.{dtype}"], Role(role), tied_to)
-            for name, shape, dtype, role, tied_to in rows
-        )
+        """Raises ValueError for rows that no model has. They may come from a file or a network peer."""
+        entries = [
+            Entry(name, shape, _DTYPES[dtype], role, tied_to)
+            for name, shape, dtype, role, tied_to in _rows().validate_python(rows)
+        ]
+        if len({entry.name for entry in entries}) < len(entries):
+            raise ValueError("a layout names a tensor twice")
+        try:
+            return cls.of(entries)
+        except KeyError as error:
+            raise ValueError(f"a tensor is tied to {error}, which is not before it") from None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Layout.of, (self.entries,)
+
+
+@cache
+def _rows() -> TypeAdapter[list[tuple[str, tuple[int, ...], str, Role, str | None]]]:
+    shape = Annotated[tuple[Annotated[int, Field(ge=0, lt=2**62, strict=True)], ...], Field(max_length=64)]
+    return TypeAdapter(list[tuple[str, shape, Literal[*_DTYPES], Role, str | None]])  # type: ignore[valid-type]
 
 
 def _is_continuous(tensor: Tensor) -> bool:

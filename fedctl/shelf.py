@@ -3,9 +3,8 @@
 from fedctl.errors import JobError
 from fedctl.model import FLModel, ParamsType
 from fedctl.params import Params
+from fedctl.spec import MAX_NAME_BYTES
 from fedctl.store import Allocator
-
-_MAX_NAME_BYTES = 64
 
 
 class Shelf:
@@ -29,8 +28,8 @@ class Shelf:
         return model.with_params(params)
 
     def publish(self, model: FLModel, name: str | None) -> None:
-        if name is not None and not (isinstance(name, str) and 0 < len(name.encode()) <= _MAX_NAME_BYTES):
-            raise ValueError(f"a model's name is a string of 1 to {_MAX_NAME_BYTES} bytes, but got {name!r}")
+        if name is not None and not (isinstance(name, str) and 0 < len(name.encode()) <= MAX_NAME_BYTES):
+            raise ValueError(f"a model's name is a string of 1 to {MAX_NAME_BYTES} bytes, but got {name!r}")
         if isinstance(model, FLModel) and model.params is None and model.params_type is not None:
             raise JobError("the workflow saved a model whose params it had set to None, as a reply without any has")
         published = self.adopt(model, "the saved model")

@@ -1,7 +1,6 @@
 """Checks a client's reply, and passes it through the job's filters, before it can touch any state."""
 
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ from fedctl.model import FLModel, ParamsType
 from fedctl.params import Params
 from fedctl.participant import Client
 
+_MAX_WEIGHT = 1e18  # far from overflowing a sum
 _RESIDUALS = "filter_residuals"
 
 
@@ -44,8 +44,8 @@ def checked_result(reply: object, base: Params | None, default_weight: float = 1
     weight = _plain(result.meta.get("NUM_STEPS_CURRENT_ROUND") if result.num_samples is None else result.num_samples)
     if weight is None:
         weight = default_weight
-    if isinstance(weight, bool) or not isinstance(weight, int | float) or not 0 <= weight < math.inf:
-        raise BadUpdateError(f"num_samples must be a number, 0 or more, but is {weight!r}")
+    if isinstance(weight, bool) or not isinstance(weight, int | float) or not 0 <= weight <= _MAX_WEIGHT:
+        raise BadUpdateError(f"num_samples must be a number from 0 to {_MAX_WEIGHT:g}, but is {weight!r}")
     result.num_samples, result.error = weight, None
     return result
 

@@ -7,7 +7,7 @@ from pydantic import NonNegativeInt
 
 from fedctl.backlog import Backlog
 from fedctl.executor import Executor, ExecutorContext
-from fedctl.hoststate import borrowed_generators
+from fedctl.hoststate import as_in_a_worker
 from fedctl.local.arena import Arena
 from fedctl.local.pool import Pool
 from fedctl.local.window import Station
@@ -46,7 +46,7 @@ class LocalExecutor(Executor):
             setup = self._pool.start()
         else:
             self._inline = Runtime(context.workload, allocator=self._arena, only=self.only)
-            with borrowed_generators():
+            with as_in_a_worker(context.workload.code):
                 setup = self._inline.set_up()
         if self.only is None and not self.stations:
             setup.resolved["executor.workers"] = workers
@@ -63,7 +63,7 @@ class LocalExecutor(Executor):
             return self._pool.wait(timeout)
         if timeout == 0 or self._inline is None:
             return []
-        with borrowed_generators():
+        with as_in_a_worker(self._inline.workload.code):
             return [outcome for queued in self._backlog.take() for outcome in self._inline.run(queued.cohort)]
 
     def wake(self) -> None:

@@ -9,7 +9,7 @@ import sys
 from multiprocessing.connection import Connection, Pipe
 
 # Not multiprocessing's spawn, which would run the user's main script again.
-_BOOT = "import sys; sys.path[:] = sys.argv[3:]; from fedctl.local.worker import main; main(*map(int, sys.argv[1:3]))"
+_BOOT = "import sys; sys.path[:] = sys.argv[3:]; from {} import main; main(*map(int, sys.argv[1:3]))"
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 EXIT_SECONDS = 3.0
 
@@ -39,13 +39,14 @@ def hang_up(connection: Connection) -> None:
 class WorkerProcess:
     """It ends by itself when the lifeline closes, so not even a host's SIGKILL leaves it behind."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: str = "fedctl.local.worker") -> None:
         self.connection, theirs = Pipe()
         lifeline, self._lifeline = Pipe(duplex=False)
         with theirs, lifeline:
             descriptors = theirs.fileno(), lifeline.fileno()
+            arguments = *map(str, descriptors), *map(os.path.abspath, sys.path)
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _BOOT, *map(str, descriptors), *map(os.path.abspath, sys.path)],
+                [sys.executable, "-u", "-c", _BOOT.format(module), *arguments],
                 pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
                 env={**os.environ, **_ONE_THREAD},

@@ -24,6 +24,21 @@ def summary(params):
     return tuple(params[key].item() for key in ("weight", "running_mean", "num_batches_tracked"))
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [["w", ["aaaaaaaaaa", 10**9], "float32", "weight", None]],
+        [["w", [-1], "float32", "weight", None]],
+        [["w", [1], "nn", "weight", None]],
+        [["w", [1], "float32", "weight", "v"]],
+        [["w", [1], "float32", "weight", None]] * 2,
+    ],
+)
+def test_a_layout_that_no_model_has_is_refused(rows):
+    with pytest.raises(ValueError, match=r"validation error|twice|tied"):
+        Layout.from_json(rows)
+
+
 def test_tensors_are_views_into_one_buffer():
     params = Params({"a": torch.ones(2, 3), "b": np.zeros(4, dtype=np.float32)})
     assert params["a"].untyped_storage().data_ptr() == params["b"].untyped_storage().data_ptr()
