@@ -19,15 +19,15 @@ def memory_of(server: psutil.Process) -> int:
     return 0
 
 
-def deploy(job: dict, output: str) -> int:
+def deploy(job: dict, output: str, log=None) -> int:
     """Returns the peak memory of the server and its worker."""
     Path("job.json").write_text(
         json.dumps({**job, "executor": {"type": "network", "kit": os.path.abspath("kits/server")}})
     )
-    subprocess.run([*FEDCTL, "provision", "job.json"], check=True)
+    subprocess.run([*FEDCTL, "provision", "job.json"], check=True, stdout=log)
     commands = [["run", "job.json", "--output", output]]
     commands += [["client", "job.json", "--kit", f"kits/site-{i + 1}"] for i in range(job["clients"]["count"])]
-    processes = [subprocess.Popen([*FEDCTL, *command]) for command in commands]
+    processes = [subprocess.Popen([*FEDCTL, *command], stdout=log, stderr=log) for command in commands]
     try:
         server, peak = psutil.Process(processes[0].pid), 0
         while processes[0].poll() is None and not any(process.poll() for process in processes):

@@ -92,8 +92,8 @@ class Deployment:
     def history(self):
         return read_lines(self.output / "history.jsonl")
 
-    def events(self, name):
+    def events(self, name=None):
         """Those written so far."""
         path = self.output / "events.jsonl"
         lines = path.read_text().split("\n")[:-1] if path.exists() else []
-        return [event for event in map(json.loads, lines) if event["event"] == name]
+        return [event for event in map(json.loads, lines) if name in (None, event["event"])]

@@ -1,4 +1,4 @@
-"""A real two-node Ray cluster that can reach nothing, and a process beside it in which tests run their jobs.
+"""A real Ray cluster that can reach nothing, and a process beside it in which tests run their jobs.
 
 Ray listens on the machine's outward address, and asks cloud metadata addresses where it is unless HOME holds
 ray_bootstrap_config.yaml. So all of it lives in a network namespace with only loopback, with telemetry off and a
@@ -31,10 +31,12 @@ import signal, sys
 from multiprocessing.connection import Connection
 from ray.cluster_utils import Cluster
 
-node = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 2 * 10**9}
+nodes = int(sys.argv[3])
+node = {"num_cpus": 2 // nodes, "num_gpus": 0, "object_store_memory": 2 * 10**9}
 head = {**node, "gcs_server_port": int(sys.argv[1]), "include_dashboard": False}
 cluster = Cluster(initialize_head=True, head_node_args=head)
-cluster.add_node(**node)
+for _ in range(1, nodes):
+    cluster.add_node(**node)
 Connection(int(sys.argv[2])).send_bytes(b"ready")
 signal.pause()
 """
@@ -67,7 +69,8 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def isolated_cluster():
+def isolated_cluster(nodes=2):
+    """Two CPUs, on one node or two."""
     if importlib.util.find_spec("ray") is None:
         pytest.skip("needs the ray extra")
     home = Path(tempfile.mkdtemp(prefix="ray"))  # short, for the paths of Ray's sockets
@@ -98,7 +101,7 @@ def isolated_cluster():
                 subprocess.run([*isolate, "true"], check=True, capture_output=True, text=True, **place)
             except (OSError, subprocess.CalledProcessError) as error:
                 pytest.skip(f"Ray is only started in a network namespace: {getattr(error, 'stderr', error)}")
-            command = [*isolate, sys.executable, __file__, str(theirs.fileno())]
+            command = [*isolate, sys.executable, __file__, str(theirs.fileno()), str(nodes)]
             process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, **place)
         stack.callback(process.wait)
         stack.callback(process.kill)
@@ -107,12 +110,12 @@ def isolated_cluster():
         yield cluster
 
 
-def _start_two_nodes():
+def _start_nodes(nodes):
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "not in the namespace"
     ours, theirs = Pipe()
     with ours:
         with theirs:
-            command = [sys.executable, "-c", _NODES, ADDRESS.rpartition(":")[2], str(theirs.fileno())]
+            command = [sys.executable, "-c", _NODES, ADDRESS.rpartition(":")[2], str(theirs.fileno()), nodes]
             subprocess.Popen(["unshare", "-m", "sh", "-c", _HIDE_THE_HOST, "sh", *command], pass_fds=[theirs.fileno()])
         ours.recv_bytes()
 
@@ -135,6 +138,6 @@ def _answer(connection, function, *args):
 if __name__ == "__main__":
     os.set_inheritable(int(sys.argv[1]), False)
     with Connection(int(sys.argv[1])) as tests, contextlib.suppress(EOFError):
-        _answer(tests, _start_two_nodes)
+        _answer(tests, _start_nodes, sys.argv[2])
         while True:
             _answer(tests, _call, tests.recv_bytes())

@@ -121,7 +121,8 @@ class Impostor:
         self.hello = protocol.Hello(
             protocol=protocol.VERSION,
             site=name,
-            job_seed=0,
+            briefing=None,
+            takes_a_share=False,
             job=job,
             examples=None,
             epochs=1,
@@ -132,6 +133,9 @@ class Impostor:
     def attend(self, message=None):
         self._attending = self.channel.unary_stream("/fedctl.Sites/Attend")(message or self.hello.encode())
         self.notice = protocol.Notice.model_validate_json(next(self._attending))
+        if self.notice.kind == "briefed" and message is None:
+            self.hello.briefing = self.notice.briefing
+            return self.attend()
         return self.notice
 
     def fetch(self, session=None):

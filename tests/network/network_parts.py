@@ -94,6 +94,19 @@ class Stubborn:
         return model
 
 
+def too_much(extra):
+    return {"it": "x" * (16 << 20) if extra == "text" else [*torch.zeros(100_001)]}
+
+
+class Overloads:
+    def __init__(self, extra: str):
+        self.extra = extra
+
+    def train(self, model, client):
+        model.extras = too_much(self.extra)
+        return model
+
+
 class KillsTheServer:
     """A plugin. The server dies in the middle of a round, once."""
 

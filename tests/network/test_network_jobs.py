@@ -1,6 +1,7 @@
 """Jobs that meet no fault."""
 
 import gc
+import itertools
 import threading
 from pathlib import Path
 
@@ -166,3 +167,30 @@ def test_jobs_in_one_process_leave_no_threads_or_descriptors():
     for number in range(4):
         run(str(number))
     wait_until(lambda: (now := held())[0] <= threads and now[1] <= descriptors, 20)
+
+
+@pytest.mark.parametrize(
+    ("rows", "examples"),
+    [
+        ({"server": "1 2 3 4", "site-1": "1 2 3 4", "site-2": "1 2 3 4"}, 2),
+        ({"site-1": "1 2 3 4", "site-2": "5 6 7 8"}, 4),
+        ({"server": "0 0 0 0", "site-1": "1 2 3 4", "site-2": "5 6 7 8"}, 4),
+        ({"server": "1 2 3 4", "site-1": "1 2 3 4", "site-2": "5 6 7 8"}, 4),
+    ],
+    ids=["one-dataset", "none-at-the-server", "a-sample-at-the-server", "the-server-is-also-a-site"],
+)
+def test_data_at_one_path_is_shared_out_only_if_it_is_the_same_everywhere(rows, examples):
+    spec = counting_job(rounds=1, data={"type": "parts:rows", "path": "ours.txt"})
+    with Testbed(spec, "server") as testbed:
+        for machine, text in rows.items():
+            Path(machine).mkdir(exist_ok=True)
+            Path(machine, "parts.py").write_bytes(Path("server/parts.py").read_bytes())
+            Path(machine, "ours.txt").write_text(text)
+        job, sites = testbed.serve(), []
+        for name in testbed.names:
+            sites.append(testbed.join(name, {"base": str(Path(name).resolve())}))
+            wait_until(lambda: len(testbed.events("site_joined")) >= len(sites))
+        testbed.finish(job, sites)
+    before_training = itertools.takewhile(lambda event: event["event"] != "task_sent", testbed.events())
+    joined = {event["client"]: event["examples"] for event in before_training if event["event"] == "site_joined"}
+    assert joined == {"site-1": examples, "site-2": examples}

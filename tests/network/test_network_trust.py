@@ -78,7 +78,7 @@ def test_only_the_holder_of_a_valid_kit_gets_in_and_the_job_goes_on(capfd):
             other.join("site-1", {"executor.address": testbed.address}).result(60)
 
         as_another = testbed.impostor("site-2", own).attend()
-        assert (as_another.kind, as_another.session) == ("refused", "")
+        assert (as_another.kind, as_another.session) == ("refused", None)
         assert "its certificate is that of 'site-1'" in as_another.problems[0][1]
         assert "protocol 2" in testbed.impostor("site-1").attend(b'{"protocol": 2}').problems[0][1]
         assert "malformed" in testbed.impostor("site-1").attend(pickle.dumps({})).problems[0][1]
@@ -160,7 +160,7 @@ def test_a_malformed_or_oversized_reply_costs_only_that_task():
         [header, body, b"more"],
         [header, body[:1], body[1:]],
         [header],
-        [header, bytes(5 * MB)],
+        [header, bytes(17 * MB)],
         with_document({"import": "colorsys"}),
         with_document([{"dict": []}, None]),
         stalling(),

@@ -15,10 +15,19 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from fedctl import Problem, SpecError, suggestion
-from fedctl_plugins.network.kits import ADMITTED, AUTHORITY, CERTIFICATE, KEY, SERVER_NAME, Admissions, serial_of
+from fedctl_plugins.network.kits import (
+    ADMITTED,
+    AUTHORITY,
+    CERTIFICATE,
+    FORMAT_VERSION,
+    KEY,
+    MANIFEST,
+    SERVER_NAME,
+    Admissions,
+    serial_of,
+)
 
 AUTHORITY_KEY, SERVER = "authority.key", "server"
-_MAX_NAME_BYTES = 64  # of a certificate's common name
 _LIFETIME_DAYS = 3650  # of the authority and the server
 _CLOCK_SKEW = datetime.timedelta(days=1)
 _PEM = serialization.Encoding.PEM
@@ -83,6 +92,7 @@ class Authority:
             draft = draft.add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), critical=False)
         certificate = draft.sign(self._key, hashes.SHA256())
         kit.mkdir(mode=0o700, exist_ok=True)
+        _write_private(kit / MANIFEST, json.dumps({"format_version": FORMAT_VERSION}).encode())
         _write_private(kit / KEY, _pem(key))
         _write_private(kit / CERTIFICATE, certificate.public_bytes(_PEM))
         _write_private(kit / AUTHORITY, self._certificate.public_bytes(_PEM))
@@ -91,8 +101,8 @@ class Authority:
 
 def _check_names(names: Sequence[str]) -> None:
     reserved = (SERVER, SERVER_NAME, AUTHORITY_KEY, ".", "..")
-    rule = f"a site's name has at most {_MAX_NAME_BYTES} bytes, and is none of {', '.join(map(repr, reserved))}"
-    if unfit := [name for name in names if name.lower() in reserved or len(name.encode()) > _MAX_NAME_BYTES]:
+    rule = f"a site's name is none of {', '.join(map(repr, reserved))}"
+    if unfit := [name for name in names if name.lower() in reserved]:
         raise SpecError(Problem("clients.names", f"cannot issue a kit to {name!r}: {rule}") for name in unfit)
 
 

@@ -38,7 +38,7 @@ def provision(
         names = client_names(job, parse_settings(settings or []))
         if site is None:
             Authority.create(output, names, days)
-            typer.echo(f"wrote the server's kit and {len(names)} sites' to {output}")
+            typer.echo(f"wrote {len(names) + 1} kits to {output}: the server's, and one for each site")
         elif site in names:
             typer.echo(f"wrote {Authority.load(output).issue(site, days)}")
         else:

@@ -7,6 +7,7 @@ import functools
 import math
 import queue
 import secrets
+import threading
 import time
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -35,7 +36,8 @@ from fedctl_plugins.network.extra import require_extra
 from fedctl_plugins.network.hub import Arrival, Assignment, Hub, Joined, Remark
 from fedctl_plugins.network.own_tasks import start_for_server
 from fedctl_plugins.network.parcels import ModelParcel
-from fedctl_plugins.network.protocol import Notice, TaskHeader, explain
+from fedctl_plugins.network.protocol import Briefing, Notice, TaskHeader, explain
+from fedctl_plugins.network.sharing import may_be_own
 
 if TYPE_CHECKING:
     from fedctl_plugins.network.server import Server
@@ -122,7 +124,8 @@ class NetworkExecutor(Executor):
     def start(self, context: ExecutorContext) -> Setup:
         require_extra()
         from fedctl_plugins.network.kits import Admissions, Kit
-        from fedctl_plugins.network.server import Server, Service
+        from fedctl_plugins.network.server import Server
+        from fedctl_plugins.network.service import Service
 
         workload, self._context = context.workload, context
         try:
@@ -130,7 +133,7 @@ class NetworkExecutor(Executor):
             self._admissions = Admissions(kit.folder)
         except SpecError as error:
             raise SpecError([Problem("executor.kit", str(error))]) from None
-        setup = start_for_server(self._local, context)
+        setup, fingerprint = start_for_server(self._local, context)
         self.allocator, self.parallelism = self._local.allocator, len(workload.names)
         self._filters = [component.build() for component in workload.filters]
         self._run = _run_id(context.path)
@@ -142,7 +145,9 @@ class NetworkExecutor(Executor):
         whole = layout.nbytes + sum(flat.nbytes for flat in setup.params.fixed_flats)
         max_extras = 64 * _MB + 4 * whole if self._max_extras_mb == "auto" else int(self._max_extras_mb * _MB)
         terms = functools.partial(terms_of, workload, layout=layout)
-        service = Service(self._hub, self._admissions, terms, self._header, max_extras, workload.seed)
+        briefing = Briefing(seed=workload.seed, fingerprint=fingerprint)
+        undecided = {name for name in workload.names if may_be_own(workload, name)}
+        service = Service(self._hub, self._admissions, terms, self._header, max_extras, briefing, undecided)
         self._server = Server(service, kit, self.address, self.liveness_timeout)
         address, needed = f"{self.address.rpartition(':')[0]}:{self._server.port}", self._min_sites or self.parallelism
         context.emit("server_listening", address=address, message=f"waiting on {address} for {needed} sites")
@@ -180,14 +185,17 @@ class NetworkExecutor(Executor):
 
     def _parcel_of(self, task: Task) -> ModelParcel:
         if self._parcel is None or self._parcel.model is not task.model:
-            parcel = self._parcel = ModelParcel(task.model)
+            try:
+                parcel = self._parcel = ModelParcel(task.model)
+            except ValueError as error:
+                raise JobError(f"the task {task.name!r} cannot be sent to a site: {error}") from None
             if parcel.base is not None and parcel.fixed:
                 if self._digest[0] != parcel.base.fixed_version:
                     self._digest = parcel.base.fixed_version, wire.digest_of(parcel.fixed)
-                parcel.digest = self._digest[1]
+                parcel.fixed_digest = self._digest[1]
         return self._parcel
 
-    def _header(self, assignment: Assignment, fixed_at_site: str | None) -> TaskHeader:
+    def _header(self, assignment: Assignment) -> TaskHeader:
         task, parcel = assignment.task, assignment.parcel
         oldest = self._oldest_states.get(assignment.site.index) if self._resumable else task.state
         return TaskHeader(
@@ -195,13 +203,12 @@ class NetworkExecutor(Executor):
             name=task.name,
             seed=task.seed,
             job_seed=self._context.spec.seed,
-            delay=task.delay,
+            delay=min(task.delay, threading.TIMEOUT_MAX),
             run=self._run,
             state=task.state.decode() if task.state else None,
             oldest_state=oldest.decode() if oldest else None,
-            layout=parcel.layout,
-            fixed=parcel.digest,
-            sends_fixed=parcel.digest not in (None, fixed_at_site),
+            layout=parcel.layout_digest,
+            fixed=parcel.fixed_digest,
             items=parcel.items,
         )
 

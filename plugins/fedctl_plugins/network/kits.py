@@ -10,6 +10,7 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from fedctl import SpecError
 
 AUTHORITY, CERTIFICATE, KEY, ADMITTED = "authority.crt", "certificate.crt", "private.key", "sites.json"
+MANIFEST, FORMAT_VERSION = "kit.json", 1
 # Only the server's certificate has this name, under an authority of the job's own. So it may move to any host.
 SERVER_NAME = "server.fedctl.invalid"
 
@@ -27,20 +28,24 @@ class Kit:
 
     def __init__(self, folder: Path, for_server: bool) -> None:
         self.folder = folder
+        version, damaged = FORMAT_VERSION, f"the kit {folder} is damaged; copy it again"
         try:
+            version = json.loads((folder / MANIFEST).read_bytes())["format_version"]
             self.authority, self.certificate, self.key = (
                 (folder / name).read_bytes() for name in (AUTHORITY, CERTIFICATE, KEY)
             )
             certificate = x509.load_pem_x509_certificate(self.certificate)
             x509.load_pem_x509_certificate(self.authority)
             matches = load_pem_private_key(self.key, None).public_key() == certificate.public_key()
+            fault = None if matches else damaged
         except OSError as error:
-            message = f"cannot read {error.filename}: {error.strerror}. Kits are written by `fedctl provision`"
-            raise SpecError(message) from None
-        except ValueError:
-            matches = False
-        if not matches:
-            raise SpecError(f"the kit {folder} is damaged; copy it again")
+            fault = f"cannot read {error.filename}: {error.strerror}. Kits are written by `fedctl provision`"
+        except (ValueError, TypeError, KeyError):
+            fault = damaged
+        if version != FORMAT_VERSION:
+            fault = f"the kit {folder} has format {version!r}, and this fedctl reads {FORMAT_VERSION}: upgrade it"
+        if fault:
+            raise SpecError(fault)
         self.name = name_in(certificate)
         if (self.name == SERVER_NAME) != for_server:
             raise SpecError(f"{folder} is not {'the server' if for_server else 'a site'}'s kit")

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import grpc
+from pydantic import ValidationError
 
 from fedctl import JobError, Problem, SpecError
 from fedctl_plugins.network import protocol
 from fedctl_plugins.network.kits import SERVER_NAME, Kit
 from fedctl_plugins.network.parcels import ReplyParcel
-from fedctl_plugins.network.protocol import Hello, Notice, Request
+from fedctl_plugins.network.protocol import Briefing, Hello, Notice, Request, explain
 from fedctl_plugins.network.wire import chunks_of
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
@@ -31,7 +32,6 @@ def open_channel(kit: Kit, address: str, liveness_timeout: float) -> Any:
     options = [
         *protocol.channel_options(liveness_timeout),
         ("grpc.ssl_target_name_override", SERVER_NAME),
-        ("grpc.max_receive_message_length", -1),  # a task's header grows with the model's layout
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", int(_LONGEST_PAUSE * 1000)),
         ("grpc.enable_http_proxy", int(not is_loopback(address))),
@@ -43,19 +43,19 @@ def open_channel(kit: Kit, address: str, liveness_timeout: float) -> Any:
 class Link:
     """``fetch`` and ``upload`` raise grpc.RpcError when the connection fails, and may then be repeated.
 
-    ``hello`` gives the site's greeting, from the server's seed once that is known.
+    ``hello`` gives the site's greeting, from the server's briefing once that is known.
     """
 
     def __init__(
         self,
         channel: Any,
         address: str,
-        hello: Callable[[int | None], Hello],
+        hello: Callable[[Briefing | None], Hello],
         patience: float,
         say: Callable[[str], None],
     ) -> None:
         self._channel, self._address, self._hello, self._patience, self._say = channel, address, hello, patience, say
-        self._job_seed: int | None = None
+        self._briefing: Briefing | None = None
         self._attend, self._fetch = (channel.unary_stream(f"/{protocol.SERVICE}/{m}") for m in ("Attend", "Fetch"))
         self._upload = channel.stream_stream(f"/{protocol.SERVICE}/Upload")
         self._changed = threading.Condition()
@@ -75,13 +75,16 @@ class Link:
     def _stay(self) -> None:
         alone_since, pause, has_joined, has_said = time.monotonic(), _FIRST_PAUSE, False, False
         while not self.ended.is_set():
-            reason = "it has stopped"
+            reason, heard = "it has stopped", self._briefing
             try:
-                for notice in self._notices():
-                    if notice.kind != "joined":
+                for notice in map(_notice_in, self._attend(self._greeting())):
+                    if notice.kind == "briefed":
+                        self._briefing = notice.briefing
+                    elif notice.kind == "joined":
+                        self._say(f"joined the job at {self._address}")
+                        self._set_session(notice.session)
+                    else:
                         return _conclude(notice)
-                    self._say(f"joined the job at {self._address}")
-                    self._set_session(notice.session)
             except grpc.RpcError as error:
                 reason = str(error.details())
                 if "CERTIFICATE_VERIFY_FAILED" in reason and not has_joined:
@@ -89,6 +92,8 @@ class Link:
             if self._session is not None:
                 alone_since, pause, has_joined, has_said = time.monotonic(), _FIRST_PAUSE, True, False
                 self._set_session(None)
+            if self._briefing != heard:
+                continue
             if time.monotonic() - alone_since >= self._patience:
                 raise JobError(f"gave up on the server at {self._address} after {self._patience:g} s: {reason}")
             if not has_said and not self.ended.is_set():
@@ -96,13 +101,13 @@ class Link:
             self.ended.wait(pause)
             pause, has_said = min(2 * pause, _LONGEST_PAUSE), True
 
-    def _notices(self) -> Iterator[Notice]:
-        for notice in map(Notice.model_validate_json, self._attend(self._hello(self._job_seed).encode())):
-            if notice.kind == "seed":
-                self._job_seed = notice.job_seed
-                yield from self._notices()
-            else:
-                yield notice
+    def _greeting(self) -> bytes:
+        greeting = self._hello(self._briefing).encode()
+        try:
+            protocol.check_json_size("the options of the site's model, data, trainer and filters take", len(greeting))
+        except ValueError as error:
+            raise SpecError(str(error)) from None
+        return greeting
 
     def _set_session(self, session: str | None) -> None:
         with self._changed:
@@ -117,9 +122,9 @@ class Link:
             self._changed.wait_for(lambda: self._session or self.ended.is_set())
             return None if self.ended.is_set() else self._session
 
-    def fetch(self, session: str, request: Request) -> Iterator[bytes]:
-        messages: Iterator[bytes] = self._fetch(request.encode(), metadata=[(protocol.SESSION, session)])
-        return messages
+    def fetch(self, session: str, request: Request) -> Any:
+        """The task's messages, with a ``cancel``."""
+        return self._fetch(request.encode(), metadata=[(protocol.SESSION, session)])
 
     def upload(self, session: str, ticket: str, reply: ReplyParcel) -> str:
         """Returns the server's verdict."""
@@ -133,7 +138,7 @@ class Link:
         try:
             for word in self._upload(messages(), metadata=[(protocol.SESSION, session), (protocol.TICKET, ticket)]):
                 if word != protocol.GO:
-                    return str(word.decode())
+                    return str(word[:1000].decode(errors="replace"))
                 go.put(True)
             raise EOFError
         finally:
@@ -143,6 +148,13 @@ class Link:
         self.ended.set()
         self._set_session(None)
         self._channel.close()
+
+
+def _notice_in(message: bytes) -> Notice:
+    try:
+        return Notice.model_validate_json(message)
+    except ValidationError as error:
+        raise JobError(f"the server sent a malformed notice: {explain(error)}") from None
 
 
 def _conclude(notice: Notice) -> None:

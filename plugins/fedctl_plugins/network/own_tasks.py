@@ -3,22 +3,38 @@
 import dataclasses
 import itertools
 
-from fedctl import ExecutorContext, JobError, LocalExecutor, Setup, SpecError
+from fedctl import ExecutorContext, JobCancelledError, JobError, LocalExecutor, Setup, SpecError, Workload
 from fedctl_plugins.network.agreement import paths_in
+from fedctl_plugins.network.sharing import able_to_fingerprint, fingerprint_task
 
 
-def start_for_server(local: LocalExecutor, context: ExecutorContext) -> Setup:
-    """The job's data need not be here: a loader's files, or its database, may exist only at the sites."""
+def start_for_server(local: LocalExecutor, context: ExecutorContext) -> tuple[Setup, str | None]:
+    """Also gives the fingerprint of the job's data. That need not be here: it may exist only at the sites."""
     workload, local.only = context.workload, []
     if workload.data is not None:
         paths = itertools.chain.from_iterable(map(paths_in, workload.data.loader.options.values()))
         if all(path.exists() for path in paths):
             try:
-                return local.start(context)
+                return _start(local, context, able_to_fingerprint(workload)), _fingerprint(local, context)
+            except JobCancelledError:
+                raise
             except (SpecError, JobError) as error:
                 local.close(completed=False)
                 cause = str(error).splitlines()[-1]
                 context.emit("log", level="warning", message=f"trying without data on the server, after: {cause}")
-    bare = dataclasses.replace(context, workload=dataclasses.replace(workload, data=None, own_data={}))
-    context.spare = None
-    return local.start(bare)
+    return _start(local, context, dataclasses.replace(workload, data=None, own_data={})), None
+
+
+def _start(local: LocalExecutor, context: ExecutorContext, workload: Workload) -> Setup:
+    changed = dataclasses.replace(context, workload=workload)
+    try:
+        return local.start(changed)
+    finally:
+        context.spare = changed.spare
+
+
+def _fingerprint(local: LocalExecutor, context: ExecutorContext) -> str | None:
+    local.submit([fingerprint_task()], 0)
+    while not (outcomes := local.wait(None)):
+        context.check_cancelled()
+    return outcomes[0].result.meta["fingerprint"] if outcomes[0].result else None

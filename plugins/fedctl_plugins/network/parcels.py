@@ -1,70 +1,89 @@
 """Tasks and replies as they travel. The model's flat buffers are streamed in place; the rest is a stored value."""
 
+import hashlib
+import json
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from fedctl import (
-    Allocator,
-    FilteredUpdate,
-    FLModel,
-    Layout,
-    Outcome,
-    Params,
-    checked_result,
-    from_tensors,
-    to_tensors,
-)
+from fedctl import Allocator, FilteredUpdate, FLModel, Layout, Outcome, Params, Store, checked_result
 from fedctl_plugins.network import wire
-from fedctl_plugins.network.protocol import ReplyHeader, TaskHeader
+from fedctl_plugins.network.protocol import ReplyHeader, Request, TaskHeader, check_json_size
 
 _REPLY_FIELDS = ("params", "optimizer_params", "metrics", "meta", "extras", "num_samples")
+_described: "weakref.WeakKeyDictionary[Layout, tuple[bytes, str]]" = weakref.WeakKeyDictionary()
+
+
+def _description(layout: Layout) -> tuple[bytes, str]:
+    """As JSON, and the digest of that."""
+    if layout not in _described:
+        rows = json.dumps(layout.to_json(), separators=(",", ":")).encode()
+        check_json_size("the names and shapes of its model's tensors take", len(rows))
+        _described[layout] = rows, hashlib.sha256(rows).hexdigest()
+    return _described[layout]
 
 
 class ModelParcel:
     """A task's model, ready for any thread to send. ``base`` is None unless it has tensors."""
 
     def __init__(self, model: FLModel) -> None:
+        """Raises ValueError if it is past a limit."""
         self.model = model
         self.base = model.params.narrowed() if model.params else None
-        self.layout = self.base.layout.to_json() if self.base else None
+        self._rows, self.layout_digest = _description(self.base.layout) if self.base else (b"", None)
         self.flats, self.fixed = (self.base.flats, self.base.fixed_flats) if self.base else ([], [])
-        self.digest: str | None = None
+        self.fixed_digest: str | None = None
         rest = {**model.to_value(), "base": None, "params_type": None, "params": None if self.base else model.params}
-        self.items, self._following = wire.listed(to_tensors([rest, model.params_type]), self.fixed)
+        self.items, self._following = wire.listed(wire.flattened([rest, model.params_type]), self.fixed)
 
-    def messages(self, header: TaskHeader) -> Iterator[bytes]:
+    def messages(self, header: TaskHeader, held: Request) -> Iterator[bytes]:
         yield header.encode()
-        yield from wire.chunks_of([*self.flats, *(self.fixed if header.sends_fixed else ()), *self._following])
+        if header.layout not in (None, held.layout):
+            yield self._rows
+        fixed = self.fixed if header.fixed != held.fixed else []
+        yield from wire.chunks_of([*self.flats, *fixed, *self._following])
 
 
 class ModelReader:
-    """A site's end. It keeps the last frozen tensors, starting with those of its own model, so they travel once."""
+    """A site's end. It keeps the last layout and frozen tensors, at first its own model's, so that they travel once."""
 
     def __init__(self, initial: Params, allocator: Allocator) -> None:
-        self._allocator = allocator
-        self._last = initial if initial.fixed_flats else None
-        self.digest = wire.digest_of(initial.fixed_flats) if self._last else None
+        self._allocator, self._layout = allocator, initial.layout
+        self._keep_fixed(initial)
+        self.held = Request(fixed=wire.digest_of(initial.fixed_flats) if initial.fixed_flats else None)
 
-    def read(self, header: TaskHeader, chunks: Iterator[bytes]) -> FLModel:
-        params = None if header.layout is None else self._empty(Layout.from_json(header.layout), header.sends_fixed)
+    def _keep_fixed(self, params: Params) -> None:
+        self._fixed = params.stores()[1]
+        self._owner = Params.assemble(params.layout, None, self._fixed)  # so that whoever writes gets a copy
+
+    def read(self, header: TaskHeader, messages: Iterator[bytes]) -> FLModel:
+        """Raises EOFError if the messages end early, and any other exception for a malformed task."""
+        params = None if header.layout is None else self._empty(header, messages)
         flats, fixed = (params.writable_flats(), params.fixed_flats) if params else ([], [])
+        is_new = bool(fixed) and header.fixed != self.held.fixed
         tensors, following = wire.room_for(header.items, fixed)
-        wire.fill([*flats, *(fixed if header.sends_fixed else ()), *following], chunks)
+        wire.fill([*flats, *(fixed if is_new else ()), *following], messages)
         del flats  # a live view would cost every snapshot a copy
-        if params and fixed:
-            self._last, self.digest = params.snapshot(), header.fixed
-        rest, params_type = from_tensors(tensors, self._allocator)
-        return FLModel.from_value({**rest, "params_type": params_type, "params": params or rest["params"]})
+        if params and is_new:
+            self._keep_fixed(params)
+            self.held.fixed = header.fixed
+        rest, params_type = wire.restored(tensors, self._allocator)
+        return FLModel.from_value({**rest, "params_type": params_type, "params": params or rest["params"]}).snapshot()
 
-    def _empty(self, layout: Layout, with_fixed: bool) -> Params:
-        empty = Params.pack(layout, {}, self._allocator)
-        if with_fixed or not layout.fixed_groups:
-            return empty
-        assert self._last is not None
-        return Params.assemble(layout, empty.stores()[0], self._last.stores()[1])
+    def _empty(self, header: TaskHeader, messages: Iterator[bytes]) -> Params:
+        if header.layout != self.held.layout:
+            if (rows := next(messages, None)) is None:
+                raise EOFError
+            self._layout, self.held.layout = Layout.from_json(json.loads(rows)), header.layout
+        layout, fixed = self._layout, None
+        if layout.fixed_groups:
+            fixed = self._fixed if header.fixed == self.held.fixed else Store(layout.fixed_groups, self._allocator)
+            if fixed is None or fixed.groups != layout.fixed_groups:
+                raise ValueError("its frozen tensors are not those that this site holds")
+        return Params.assemble(layout, Store(layout.groups, self._allocator), fixed)
 
 
 @dataclass
@@ -79,13 +98,14 @@ class ReplyParcel:
     def of(
         cls, header: ReplyHeader, result: FLModel, base: Params | None, filtered: FilteredUpdate | None, deltas: bool
     ) -> "ReplyParcel":
+        """Raises ValueError if it is past a limit."""
         fields, params = {name: getattr(result, name) for name in _REPLY_FIELDS}, None
         if base and result.params is not None:
             fields["params"] = None
             if filtered is None:
                 params, header.flats = (result.params - base, "DIFF") if deltas else (result.params, "FULL")
         value = [fields, filtered and [filtered.weights, filtered.statistics]]
-        header.items, following = wire.listed(to_tensors(value), base.fixed_flats if base else [])
+        header.items, following = wire.listed(wire.flattened(value), base.fixed_flats if base else [])
         return cls(header, [*(params.flats if params else ()), *following], params)
 
     @property
@@ -125,7 +145,7 @@ class Upload:
         header, notes = self._header, [(str(level), message) for level, message in self._header.notes]
         if header.error is not None:
             return Outcome(task, error=header.error, notes=notes)
-        fields, filtered = from_tensors(self._tensors, allocator)
+        fields, filtered = wire.restored(self._tensors, allocator)
         reply = FLModel(**{name: fields[name] for name in _REPLY_FIELDS})
         if not all(isinstance(name, str) for name in reply.metrics or ()):
             raise ValueError("its metrics are not named by strings")

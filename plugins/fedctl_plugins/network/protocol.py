@@ -7,6 +7,7 @@ is small, the site sends only its header until the server, having found room, sa
 A task or an answer is a JSON header, followed by the bytes of the tensors that it lists.
 """
 
+import threading
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
@@ -16,12 +17,14 @@ SERVICE = "fedctl.Sites"
 SESSION, TICKET = "fedctl-session", "fedctl-ticket"  # keys of a call's metadata
 GO = b"go"
 SMALL_BYTES = 1 << 16
-MAX_MESSAGE_BYTES = 4 << 20
+MAX_JSON_BYTES = 16 << 20  # of any one message, and of the values that travel beside a model
+MAX_TENSORS = 100_000  # beside a model
 MAX_TEXT = 1 << 16
 LEVELS = ("debug", "info", "warning", "error")
 
 Text = Annotated[str, Field(max_length=MAX_TEXT)]
 StateToken = Annotated[str, Field(pattern=r"^[0-9]{1,12}-[0-9a-f]{16}$")]
+Key = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 Size = Annotated[int, Field(ge=0, lt=2**62)]
 
 
@@ -38,34 +41,43 @@ class Greeting(Message):
     protocol: int
 
 
+class Briefing(Message):
+    """What a site needs to find its data: the server's seed, and the fingerprint of the data to share out, if any."""
+
+    seed: NonNegativeInt
+    fingerprint: Text | None
+
+
 class Hello(Greeting):
     """``job`` is the site's side of the comparison. ``scores`` says that it has test data.
 
-    ``job_seed`` is the server's, as the site last heard it. The site's own is never sent.
+    ``briefing`` is the last that the site heard. Its own seed and fingerprint are never sent.
     """
 
     site: Text
-    job_seed: int | None
+    briefing: Briefing | None
+    takes_a_share: bool
     job: dict[str, Any]
     examples: Size | None
-    epochs: NonNegativeInt | None
+    epochs: Size | None
     delta_updates: bool
     scores: bool
 
 
 class Notice(Message):
-    """After "seed" a site greets again, and after "joined" it calls with ``session``. After any other, it stops."""
+    """After "briefed" a site greets again, and after "joined" it calls with ``session``. After any other, it stops."""
 
-    kind: Literal["seed", "joined", "refused", "dismissed", "completed"]
-    job_seed: int = 0
-    session: str = ""
+    kind: Literal["briefed", "joined", "refused", "dismissed", "completed"]
+    briefing: Briefing | None = None
+    session: Key | None = None
     problems: list[tuple[str, str]] = []
 
 
 class Request(Message):
-    """``fixed`` is the digest of the frozen tensors that the site already has."""
+    """The digests of the layout and the frozen tensors that the site already has."""
 
-    fixed: Text | None
+    layout: Text | None = None
+    fixed: Text | None = None
 
 
 class Item(Message):
@@ -76,24 +88,27 @@ class Item(Message):
     fixed: NonNegativeInt | None = None
 
 
-class TaskHeader(Message):
-    """Followed by the model's flat buffers, its frozen ones if ``sends_fixed``, and ``items``.
+Items = Annotated[dict[str, Item], Field(max_length=MAX_TENSORS)]
 
+
+class TaskHeader(Message):
+    """Followed by the model's layout as a message, its flat buffers, its frozen ones, and ``items``.
+
+    ``layout`` and ``fixed`` are digests, and what the site's request had the same digest for is left out.
     ``state`` names the site's state to start from, and no resume of ``run`` can need one older than ``oldest_state``.
     """
 
-    ticket: str
-    name: str
-    seed: int
-    job_seed: int
-    delay: float
+    ticket: Key
+    name: Text
+    seed: Annotated[int, Field(ge=0, lt=2**63)]
+    job_seed: NonNegativeInt
+    delay: Annotated[float, Field(ge=0, le=threading.TIMEOUT_MAX)]
     run: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
     state: StateToken | None
     oldest_state: StateToken | None
-    layout: list[list[Any]] | None
-    fixed: str | None
-    sends_fixed: bool
-    items: dict[str, Item]
+    layout: Text | None
+    fixed: Text | None
+    items: Items
 
 
 class ReplyHeader(Message):
@@ -103,7 +118,12 @@ class ReplyHeader(Message):
     state: StateToken | None = None
     notes: Annotated[list[tuple[Literal["debug", "info", "warning", "error"], Text]], Field(max_length=1000)] = []
     flats: Literal["FULL", "DIFF"] | None = None
-    items: dict[str, Item] = {}
+    items: Items = {}
+
+
+def check_json_size(what: str, nbytes: int) -> None:
+    if nbytes > MAX_JSON_BYTES:
+        raise ValueError(f"{what} {nbytes:,} bytes as JSON, and the limit is {MAX_JSON_BYTES >> 20} MB")
 
 
 def explain(error: BaseException) -> str:
@@ -118,6 +138,8 @@ def channel_options(liveness_timeout: float) -> list[tuple[str, Any]]:
     """For both ends. gRPC's own threads answer the pings, so a trainer that never lets go of the GIL is still alive."""
     half = max(1, int(liveness_timeout * 500))
     return [
+        ("grpc.max_receive_message_length", MAX_JSON_BYTES),
+        ("grpc.compression_enabled_algorithms_bitset", 1),  # none, so that no message inflates past that limit
         ("grpc.keepalive_time_ms", half),
         ("grpc.keepalive_timeout_ms", half),
         ("grpc.http2.ping_timeout_ms", 2 * half),

@@ -3,11 +3,13 @@
 import hashlib
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fedctl_plugins.network.protocol import Item
+from fedctl import Allocator, from_tensors, to_tensors
+from fedctl_plugins.network.protocol import MAX_TENSORS, Item, check_json_size
 
 CHUNK_BYTES = 1 << 20
 _DTYPES = {
@@ -55,8 +57,28 @@ def fill(tensors: Sequence[Tensor], chunks: Iterator[bytes]) -> None:
 def digest_of(tensors: Iterable[Tensor]) -> str:
     digest = hashlib.sha256()
     for tensor in tensors:
-        digest.update(_bytes_of(tensor.cpu()))
+        digest.update(_bytes_of(tensor.cpu().contiguous()))
     return digest.hexdigest()
+
+
+def flattened(value: Any) -> dict[str, Tensor]:
+    """A stored value as tensors. Raises ValueError if it is past a limit, as ``restored`` would at the other end."""
+    tensors = to_tensors(value)
+    _check_size(tensors)
+    return tensors
+
+
+def restored(tensors: Mapping[str, Tensor], allocator: Allocator) -> Any:
+    _check_size(tensors)
+    return from_tensors(tensors, allocator)
+
+
+def _check_size(tensors: Mapping[str, Tensor]) -> None:
+    if "json" not in tensors:
+        raise ValueError("it holds no values")
+    check_json_size("its meta, metrics and extras, tensors aside, take", tensors["json"].nbytes)
+    if len(tensors) > MAX_TENSORS:
+        raise ValueError(f"it holds {len(tensors):,} tensors beside the model, and the limit is {MAX_TENSORS:,}")
 
 
 def listed(tensors: Mapping[str, Tensor], fixed: Sequence[Tensor]) -> tuple[dict[str, Item], list[Tensor]]:

@@ -1,0 +1,175 @@
+"""The server's answers to a site's three calls. Each learns who is calling before it reads anything."""
+
+import functools
+import threading
+from collections import Counter
+from collections.abc import Callable, Collection, Generator, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import grpc
+from cryptography import x509
+from pydantic import ValidationError
+
+from fedctl import Problem
+from fedctl_plugins.network import protocol
+from fedctl_plugins.network.agreement import disagreements
+from fedctl_plugins.network.hub import Assignment, Hub, Session, Site
+from fedctl_plugins.network.kits import Admissions, name_in, serial_of
+from fedctl_plugins.network.parcels import Upload
+from fedctl_plugins.network.protocol import Briefing, Greeting, Hello, Notice, Request, TaskHeader, explain
+
+_CALLS_PER_KIT = 16  # over all its connections, dead ones that are yet to be noticed included
+
+
+@dataclass
+class Service:
+    """``terms`` gives what a site must run, and ``header`` a task's header.
+
+    The data of the ``undecided`` sites counts as their own, unless they all hold the server's.
+    """
+
+    hub: Hub
+    admissions: Admissions
+    terms: Callable[[str], dict[str, Any]]
+    header: Callable[[Assignment], TaskHeader]
+    max_extra_bytes: int
+    briefing: Briefing
+    undecided: Collection[str]
+
+    def __post_init__(self) -> None:
+        self._calls: Counter[str] = Counter()
+        self._lock = threading.RLock()
+
+    def _identify(self, call: Any) -> tuple[str, str]:
+        """The caller's name and serial number. Each call holds a thread, so one kit gets only so many."""
+        name, serial = _identity(call.auth_context()["x509_pem_cert"][0])
+
+        def count(change: int) -> int:
+            with self._lock:
+                self._calls[serial] += change
+                return self._calls[serial]
+
+        calls = count(+1)
+        if not call.add_callback(lambda: count(-1)):
+            count(-1)
+        if calls > _CALLS_PER_KIT:
+            _abort(call, grpc.StatusCode.RESOURCE_EXHAUSTED, f"the limit is {_CALLS_PER_KIT} calls at once for a kit")
+        return name, serial
+
+    def attend(self, messages: Iterator[bytes], call: Any) -> Iterator[bytes]:
+        name, serial = self._identify(call)
+        self.admissions.refresh()
+        if self.admissions.serials.get(name) != serial:
+            verdict: Hello | list[Problem] = [Problem("", "this site's kit has been revoked")]
+        elif name not in self.hub.sites:
+            verdict = [Problem("clients", f"the server's job has no client {name!r}")]
+        else:
+            verdict = self._judge(name, next(messages, b""))
+        if not isinstance(verdict, Hello):
+            self.hub.warn("site_refused", name, f"refused: {'; '.join(map(str, verdict))}")
+            yield Notice(kind="refused", problems=[(path, message) for path, message in verdict]).encode()
+            return
+        site = self.hub.sites[name]
+        if (session := self._admit(site, verdict, serial)) is None:
+            yield Notice(kind="briefed", briefing=self.briefing).encode()
+            return
+        if not call.add_callback(lambda: self.hub.leave(site, session)):
+            self.hub.leave(site, session)
+        if not session.is_over:
+            yield Notice(kind="joined", session=session.key).encode()
+        if farewell := self.hub.attend(site, session):
+            yield farewell.encode()
+
+    def _admit(self, site: Site, hello: Hello, serial: str) -> Session | None:
+        """None if the site has yet to hear the briefing."""
+        with self._lock:
+            if hello.briefing != self.briefing:
+                return None
+            if site.name in self.undecided and not hello.takes_a_share and self.briefing.fingerprint is not None:
+                self.briefing = Briefing(seed=self.briefing.seed, fingerprint=None)
+                self.hub.recall_sharers(Notice(kind="briefed", briefing=self.briefing))
+            return self.hub.join(site, hello, serial)
+
+    def _judge(self, name: str, message: bytes) -> Hello | list[Problem]:
+        try:
+            if (version := Greeting.model_validate_json(message).protocol) != protocol.VERSION:
+                return [Problem("", f"the site speaks protocol {version}, and the server {protocol.VERSION}")]
+            hello = Hello.model_validate_json(message)
+        except ValidationError as error:
+            return [Problem("", f"the site's greeting is malformed: {explain(error)}")]
+        if hello.site != name:
+            return [Problem("", f"the site calls itself {hello.site[:80]!r}, but its certificate is that of {name!r}")]
+        return disagreements(self.terms(name), hello.job)[:20] or hello
+
+    def _caller(self, call: Any) -> tuple[Site, Session]:
+        name, serial = self._identify(call)
+        site = self.hub.sites.get(name)
+        session = site.session if site and self.admissions.serials.get(name) == serial else None
+        if site is None or session is None or session.key != dict(call.invocation_metadata()).get(protocol.SESSION):
+            _abort(call, grpc.StatusCode.PERMISSION_DENIED, "this site has not joined")
+        call.add_callback(lambda: self.hub.nudge(site))
+        return site, session
+
+    def fetch(self, messages: Iterator[bytes], call: Any) -> Iterator[bytes]:
+        site, session = self._caller(call)
+        try:
+            request = Request.model_validate_json(next(messages, b""))
+        except ValidationError as error:
+            _abort(call, grpc.StatusCode.INVALID_ARGUMENT, explain(error))
+        if assignment := self.hub.next_for(site, session, call):
+            yield from assignment.parcel.messages(self.header(assignment), request)
+
+    def upload(self, messages: Iterator[bytes], call: Any) -> Iterator[bytes]:
+        """Whatever the verdict, the site is done with the task. It tries again only if there is none."""
+        site, _ = self._caller(call)
+        assignment = self.hub.claim(site, dict(call.invocation_metadata()).get(protocol.TICKET, ""), call)
+        try:
+            delivered = assignment is not None and (yield from self._receive(assignment, messages, call))
+        except (EOFError, grpc.RpcError):
+            _abort(call, grpc.StatusCode.ABORTED, "the upload broke off")
+        except (ValueError, RuntimeError, MemoryError) as error:
+            assert assignment is not None
+            self.hub.warn("upload_refused", site.name, f"its reply was refused: {explain(error)}")
+            self.hub.lose(assignment, f"the reply of {site.name} was refused: {explain(error)}", interrupt=False)
+            yield f"refused: {explain(error)}".encode()
+        else:
+            yield b"delivered" if delivered else b"not wanted"
+
+    def _receive(self, assignment: Assignment, messages: Iterator[bytes], call: Any) -> Generator[bytes, None, bool]:
+        chunks, delivered, reserved = self._watched(assignment, messages, call), False, 0
+        try:
+            if (header := next(chunks, None)) is None:
+                raise EOFError
+            upload = Upload(header, assignment.parcel, self.max_extra_bytes)
+            if not self.hub.reserve(assignment, upload.nbytes, call):
+                raise EOFError
+            reserved = upload.nbytes
+            if upload.nbytes > protocol.SMALL_BYTES:
+                yield protocol.GO
+            upload.receive(chunks)
+            delivered = self.hub.deliver(assignment, upload, call)
+        finally:
+            if not delivered:
+                self.hub.release(reserved)
+                self.hub.expect_progress(assignment, call)
+        return delivered
+
+    def _watched(self, assignment: Assignment, messages: Iterator[bytes], call: Any) -> Iterator[bytes]:
+        while True:
+            self.hub.expect_progress(assignment, call)
+            if (message := next(messages, None)) is None:
+                return
+            yield message
+
+
+@functools.lru_cache(maxsize=1024)
+def _identity(pem: bytes) -> tuple[str, str]:
+    """TLS has already checked the certificate against the job's authority."""
+    certificate = x509.load_pem_x509_certificate(pem)
+    return name_in(certificate), serial_of(certificate)
+
+
+def _abort(call: Any, code: Any, details: str) -> NoReturn:
+    call.abort(code, details)
+    raise AssertionError("abort always raises")
