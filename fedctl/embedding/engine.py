@@ -5,6 +5,7 @@ import atexit
 import contextlib
 import functools
 import os
+import sys
 import threading
 import time
 import weakref
@@ -14,10 +15,12 @@ from typing import Any, Self
 
 from fedctl.embedding.job import Job, LiveJob
 from fedctl.embedding.limits import Limits
+from fedctl.embedding.nursery import Nursery
 from fedctl.embedding.records import is_run, read_grant, write_grant
 from fedctl.embedding.stream import Feed
 from fedctl.errors import SpecError
 from fedctl.jobrun import JobRun
+from fedctl.local.executor import LocalExecutor
 from fedctl.local.process import usable_cores
 from fedctl.plan import SpecSource, make_plan
 from fedctl.policy import Policy
@@ -37,6 +40,7 @@ class Engine:
         limits: The most that one job may use.
         allow: The names of the components that may open connections, such as "network".
         trusted: Let specs name any code, file or component.
+        keep_warm: Keep one idle process between jobs, which spares the next job's workers the import of torch.
     """
 
     def __init__(
@@ -48,6 +52,7 @@ class Engine:
         limits: Limits | None = None,
         allow: Collection[str] = (),
         trusted: bool = False,
+        keep_warm: bool = False,
     ) -> None:
         if max_jobs is not None and max_jobs < 1:
             raise ValueError(f"max_jobs must be 1 or more, but is {max_jobs}")
@@ -61,7 +66,8 @@ class Engine:
         self._queued: list[LiveJob] = []
         self._shares: dict[LiveJob, int] = {}  # the running jobs, and how many cores each may keep busy
         self._known: weakref.WeakValueDictionary[str, LiveJob] = weakref.WeakValueDictionary()
-        self._closed = False
+        self._nursery: Nursery | None = None
+        self._keep_warm, self._closed = keep_warm, False
         _engines.add(self)
 
     def submit(self, spec: SpecSource, base: Location | None = None, plugins: Sequence[object] = ()) -> Job:
@@ -135,6 +141,7 @@ class Engine:
         """Take no more jobs, and wait for the present ones to stop or, without ``cancel``, to finish."""
         with self._lock:
             self._closed = True
+            self._retire_nursery()
             unfinished, jobs = [*self._queued, *self._shares], list(self._known.values())
         for job in unfinished if cancel else ():
             job.cancel()
@@ -185,6 +192,22 @@ class Engine:
         with self._lock:
             self._shares.pop(job, None)
             self._advance()
+            self._retire_nursery()
+
+    def _retire_nursery(self) -> None:
+        if self._nursery is None or self._shares:
+            return
+        if self._closed or not (self._keep_warm and self._nursery.is_usable):
+            self._nursery.close()
+            self._nursery = None
+
+    def _give_worker(self, run: JobRun) -> None:
+        """Without one, the job starts its own. Only on Linux is it safe to fork once torch is imported."""
+        executor = run.plan.executor
+        if sys.platform == "linux" and isinstance(executor, LocalExecutor) and executor.workers:
+            with contextlib.suppress(OSError):
+                self._nursery = self._nursery or Nursery()
+                run.spare = self._nursery.fork() if self._nursery.is_usable else None
 
     def _advance(self) -> None:
         """Fill the free places from the queue, and share the cores out again."""
@@ -197,6 +220,7 @@ class Engine:
             if grew:
                 runs[job].plan.executor.wake()
         for job in starting:
+            self._give_worker(runs[job])
             job.start(self.limits.max_seconds)
 
 

@@ -12,7 +12,8 @@ from typing import Any, Literal
 from fedctl.embedding.records import is_held, read_record, stored_result
 from fedctl.embedding.stream import EventStream, Feed, new_signal
 from fedctl.errors import JobCancelledError, JobError, SpecError
-from fedctl.jobrun import CRASHED, JobRun, Result, release_frames
+from fedctl.failures import CRASHED, release_frames
+from fedctl.jobrun import JobRun, Result
 from fedctl.memory import trim_heap
 
 Status = Literal["queued", "running", "completed", "failed", "cancelled", "interrupted"]
@@ -180,6 +181,9 @@ class LiveJob(Job):
             failure = JobError(f"{CRASHED}\n{traceback.format_exc().rstrip()}")
             failure.path = self.path
             return failure
+        finally:
+            if self.run.spare is not None:  # a job that ended early never took it
+                self.run.spare.close()
 
     def wait(self, timeout: float | None) -> None:
         try:

@@ -87,6 +87,30 @@ def test_host_plugins_replace_storage_choose_clients_and_wrap_sends():
     assert fedctl.current_job() is None
 
 
+def report_surroundings(model, client):
+    seen, sys.left_by_a_job = hasattr(sys, "left_by_a_job"), True
+    model.metrics = {"seen": float(seen), "setting": float(os.environ.get("SETTING", 0))}
+    return model
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_jobs_fork_from_one_warm_process_and_share_nothing(monkeypatch):
+    host, once = psutil.Process(), {"type": "fedavg", "num_rounds": 1}
+    others, spec = (
+        set(host.children()),
+        job(1, workflow=once, clients={"count": 1}, trainer=trainer(report_surroundings)),
+    )
+    with fedctl.Engine(keep_warm=True) as engine:
+        assert engine.submit(spec).result(60).metrics == {"seen": 0, "setting": 0}
+        [warm] = set(host.children()) - others
+        engine.submit(job(1, workflow=FOR_EVER)).cancel()
+        assert engine.submit(spec).result(60).metrics == {"seen": 0, "setting": 0}
+        assert set(host.children()) - others == {warm}
+        monkeypatch.setenv("SETTING", "1")
+        assert engine.submit(spec).result(60).metrics == {"seen": 0, "setting": 1}
+    assert set(host.children()) <= others
+
+
 def held():
     process = psutil.Process()
     return {
