@@ -1,6 +1,6 @@
 """Loads a job's datasets and shares them out among its clients."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -91,6 +91,7 @@ class _Source:
         if isinstance(loaded["train"], torch.Tensor | np.ndarray):
             raise SpecError([Problem("data", "expected datasets, not arrays: wrap them in a TensorDataset")])
         self.resolved: Mapping[str, Any] = loaded.get("resolved", {})
+        self._named = set(loaded["train"]) if isinstance(loaded["train"], Mapping) else None
         self.train, self.test = self._arranged(loaded["train"]), self._arranged(loaded.get("test"))
         if self._holdout:
             self.test = None
@@ -98,13 +99,24 @@ class _Source:
         if isinstance(self.train, list) and partition:
             raise SpecError([Problem("data.partition", "this data is already divided among the clients")])
         if isinstance(self.train, Shard) and (shared or partition):
-            rule, count = partition.build() if partition else iid, len(workload.names)
+            rule, count, size = partition.build() if partition else iid, len(workload.names), len(self.train)
             rng = np.random.default_rng(derive_seed(workload.seed, "partition"))
             owners = np.asarray(rule(Examples(self.train), count, rng))
-            if owners.shape != (len(self.train),) or (owners.size and not 0 <= owners.min() <= owners.max() < count):
+            is_index = owners.shape == (size,) and owners.dtype.kind in "iu"
+            if not is_index or (size and not 0 <= owners.min() <= owners.max() < count):
                 raise SpecError([Problem("data.partition", "a partition must give each example a client's index")])
-            self._order = self.train.indices[np.argsort(owners, kind="stable")]
+            owners = owners.astype(np.int64, copy=False)
+            # A stable argsort, several times faster: each key holds its own position.
+            self._order = self.train.indices[np.sort(owners * size + np.arange(size)) % size]
             self._bounds = np.concatenate([[0], np.bincount(owners, minlength=count).cumsum()])
+
+    def check_covers(self, clients: Iterable[int]) -> None:
+        """Data that is divided by name must name each client that depends on it."""
+        names = self._workload.names
+        for client in () if self._named is None else clients:
+            if names[client] not in (self._named or ()):
+                advice = "leave it out of clients.names, or give it an empty dataset"
+                raise SpecError([Problem("data", f"there is no data for the client {names[client]!r}; {advice}")])
 
     def _arranged(self, loaded: Any) -> Shard | list[Shard | None] | None:
         names = self._workload.names
@@ -172,6 +184,10 @@ class FederatedData:
         agreed = _agreed([source.loader for source in (shared, *own.values()) if source]) if own else {}
         self._shared = _Source(workload, shared, True, agreed) if shared else None
         self._own = {index: _Source(workload, source, False, agreed) for index, source in own.items()}
+        if self._shared:
+            self._shared.check_covers(i for i in (range(len(names)) if only is None else only) if i not in own)
+        for index, loaded in self._own.items():
+            loaded.check_covers([index])
         self.test = self._shared.test if self._shared and isinstance(self._shared.test, Shard) else None
         self.resolved = self._shared.resolved if self._shared else next(iter(agreed.values()), {})
 

@@ -45,6 +45,7 @@ def test_an_array_can_name_the_clients():
         ({"y": list("abcd")}, {}, "'y': expected real numbers"),
         ({"y": np.array([{}] * 4)}, {}, "cannot read.*pickle"),
         ({"x": np.where(X == 5, 1e300, X)}, {}, "'x': the example at index 2 holds a NaN or an infinity"),
+        ({"who": np.ones(4)}, {"split_by": "who"}, "'who': expected a client's name"),
         ({}, {"dtype": "int64"}, "cut off fractions"),
     ],
 )

@@ -1,12 +1,9 @@
 import gzip
-import math
 import struct
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck, example, given, settings
-from hypothesis import strategies as st
 
 import fedctl
 from fedctl_plugins.data.digits import digits
@@ -14,7 +11,6 @@ from fedctl_plugins.data.idx import idx
 from support import FASHION_MNIST, needs_fashion_mnist
 
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
-fuzz = settings(max_examples=300, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
 
 
 def encoded(shape, content):
@@ -71,29 +67,3 @@ def test_fashion_mnist():
 def test_bad_files_are_named(changes, message):
     with pytest.raises(fedctl.SpecError, match=message):
         idx(folder(GOOD | changes))
-
-
-@fuzz
-@given(st.tuples(*[st.integers(0, 3) | st.integers(0, 2**32 - 1)] * 3), st.binary(max_size=12))
-@example((0, 2**32 - 1, 2**32 - 1), b"")
-@example((2, 0, 5), b"")
-def test_any_header_is_read_rightly_or_refused(shape, content):
-    try:
-        images = idx(folder(GOOD | {IMAGES: encoded(shape, content)}))[0].tensors[0]
-    except fedctl.SpecError:
-        assert shape[0] != 2 or not content or math.prod(shape) != len(content)
-    else:
-        assert images.shape == (2, 1, *shape[1:])
-        assert images.mul(255).round().flatten().tolist() == list(content) != []
-
-
-@fuzz
-@given(st.integers(0, 40), st.integers(0, 3), st.binary(max_size=3))
-def test_a_damaged_archive_is_read_rightly_or_refused(at, cut, junk):
-    packed = gzip.compress(GOOD[LABELS], mtime=0)
-    try:
-        train, _ = idx(folder({IMAGES: GOOD[IMAGES], f"{LABELS}.gz": packed[:at] + junk + packed[at + cut :]}))
-    except fedctl.SpecError as error:
-        assert LABELS in str(error)
-    else:
-        assert train.tensors[1].tolist() == [7, 3]

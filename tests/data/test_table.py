@@ -73,7 +73,7 @@ SAME = {
     "decomposed accent": (CLEAN.replace("è", "e\u0300", 1), {}),
     "cp1252": (CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
     "utf-16": (CLEAN.replace(",", "\t").encode("utf-16"), {"encoding": "utf-16"}),
-    "gzip": (gzip.compress(CLEAN.encode()), {"name": "t.csv.gz"}),
+    "gzip": (gzip.compress(CLEAN.encode()), {"name": "T.CSV.GZ"}),
     "filled": (CLEAN.replace("-3.25", ""), {"fill": {"dose": -3.25}}),
 }  # fmt: skip
 
@@ -101,6 +101,10 @@ REFUSED = {
     "cannot read .*t.csv": (CLEAN.replace("1000", "1,000,000,000"), {}),
     "a quote below line 3 is never closed": (CLEAN.replace("a3", '"a3'), {}),
     "line 6, column 'id': 'Total' looks like a row of totals": (CLEAN + "Total,,140,998.75,2,4\n", {}),
+    "line 6, column 'site': 'Mean' looks like": (CLEAN + ",Mean,35,249.7,0.5,well\n", {}),
+    "line 6, column 'id': 'a Total' looks like": (CLEAN + "a Total,,140,998.75,2,well\nTotal,,140,998.75,2,well", {}),
+    "NUL characters.*utf-16": (CLEAN.replace("è", "e").encode("utf-16-le"), {}),
+    "Maximum line size": (CLEAN.replace("a1", "a" * 3_000_000), {}),
     "line 6, column 'age': 'age'": (CLEAN + CLEAN, {}),
     "rows above its header": ("\n".join([ROWS[0], HEADER, *ROWS[1:]]), {}),
     "line 2, column 'dose': '1,5'.*decimal": (CLEAN.replace(",", ";").replace(".", ","), {}),
@@ -163,6 +167,16 @@ def test_classes_are_found_and_then_repeat(labels, classes, targets):
 def test_doubtful_labels_are_not_guessed(labels, message):
     with pytest.raises(fedctl.SpecError, match=message):
         load(labelled(*labels), features=None)
+
+
+def test_total_can_be_a_value():
+    assert rows(load(CLEAN.replace("a2", "total").replace("a4", "total"))["train"]) == (INPUTS, TARGETS)
+
+
+@pytest.mark.parametrize("index", ["", "Unnamed: 0", "__index_level_0__"])
+def test_a_frames_index_is_no_feature_and_a_label_can_hold_its_own_name(index):
+    loaded = load(f"{index},x,spam\n0,1.5,spam\n1,2.5,ham\n", label="spam", features=None)
+    assert rows(loaded["train"]) == ([[1.5], [2.5]], [1, 0])
 
 
 def test_categories_become_one_input_each():
@@ -260,6 +274,13 @@ def test_a_file_for_each_site_equals_one_split_file(way):
     assert (data["classes"], data["scaling"]["age"]) == (["très mal", "well"], [35, pytest.approx(125**0.5)])
     for result in (apart, fedctl.run(apart.path / "job.json")):
         assert all(torch.equal(result.model.params[key], value) for key, value in split.model.params.items())
+
+
+def test_a_client_without_rows_is_refused():
+    write(CLEAN.replace("south", "north"))
+    with pytest.raises(fedctl.SpecError, match="no data for the client 'south'"):
+        fedctl.run(table_job(path="t.csv", split_by="site"))
+    assert fedctl.run(table_job({"south": {"data": {"split_by": None}}}, path="t.csv", split_by="site")).history
 
 
 def test_rows_of_an_unknown_client_are_refused():

@@ -1,7 +1,6 @@
 """The `arrays` loader: examples that are already tensors."""
 
-import zipfile
-import zlib
+import contextlib
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Literal
@@ -9,14 +8,13 @@ from typing import Any, Literal
 import numpy as np
 import safetensors
 import torch
+from numpy.typing import NDArray
 from pydantic import PositiveFloat
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from fedctl import suggestion
+from fedctl import SpecError, suggestion
 from fedctl_plugins.data.sources import ByClient, Files, by_client, for_engine, refusal, rows_by_value
-
-_UNREADABLE = (OSError, EOFError, ValueError, MemoryError, zipfile.BadZipFile, zlib.error, safetensors.SafetensorError)
 
 
 def arrays(
@@ -58,10 +56,8 @@ def arrays(
             x, y = x if divide_by == 1 else x / divide_by, _converted(file, targets, found[targets], None)
             if owners is None:
                 parts[client] = x, y
-            elif found[owners].ndim != 1:
-                raise refusal(f"{file}, array {owners!r}: expected one client's name for each example", "split_by")
             else:
-                parts |= {name: (x[rows], y[rows]) for name, rows in rows_by_value(np.asarray(found[owners], str))}
+                parts |= {name: (x[rows], y[rows]) for name, rows in _rows_by_client(file, owners, found[owners])}
         return for_engine(parts, lambda tensors: TensorDataset(*tensors))
 
     train = load(path, features, label, split_by)
@@ -77,12 +73,12 @@ def _read(path: Path, names: list[str]) -> dict[str, Any]:
     def check_names(available: Collection[str]) -> None:
         for name in names:
             if name not in available:
-                raise KeyError(f"{path} has no array {name!r}{suggestion(name, available)}")
+                raise refusal(f"{path} has no array {name!r}{suggestion(name, available)}")
 
-    if path.suffix not in (".npz", ".safetensors"):
+    if (suffix := path.suffix.lower()) not in (".npz", ".safetensors"):
         raise refusal(f"{path} is neither .npz nor .safetensors")
     try:
-        if path.suffix == ".npz":
+        if suffix == ".npz":
             with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
                 check_names(archive.files)
                 found: dict[str, Any] = {name: np.asarray(archive[name]) for name in names}
@@ -91,15 +87,22 @@ def _read(path: Path, names: list[str]) -> dict[str, Any]:
                 check_names(tensors.keys())
                 # Copies, which do not change if the file does.
                 found = {name: tensors.get_tensor(name).clone() for name in names}
-    except KeyError as error:
-        raise refusal(error.args[0]) from None
-    except _UNREADABLE as error:
+    except SpecError:
+        raise
+    except Exception as error:  # for a damaged file, zipfile and NumPy raise a dozen kinds
         raise refusal(f"cannot read {path}: {error}") from None
     lengths = {array.shape[0] if array.ndim else 0 for array in found.values()}
     if len(lengths) > 1 or lengths == {0}:
         shapes = ", ".join(f"{name!r} has shape {list(array.shape)}" for name, array in found.items())
         raise refusal(f"{path}: the arrays must have one length, above 0, but {shapes}")
     return found
+
+
+def _rows_by_client(path: Path, name: str, owners: Any) -> list[tuple[str, NDArray[np.int64]]]:
+    with contextlib.suppress(TypeError, ValueError, SystemError):  # the last: NumPy's, for text that is not Unicode
+        if (owners := np.asarray(owners)).ndim == 1 and owners.dtype.kind in "iuSU":
+            return [(key.decode() if isinstance(key, bytes) else str(key), rows) for key, rows in rows_by_value(owners)]
+    raise refusal(f"{path}, array {name!r}: expected a client's name for each example, as text or integer", "split_by")
 
 
 def _converted(path: Path, name: str, array: Any, dtype: torch.dtype | None) -> Tensor:

@@ -81,15 +81,15 @@ def infer_classes(columns: Sequence[TextColumn]) -> list[Class] | None:
     for text in filter(_MISSING.fullmatch, values):
         raise bad(text, "is a missing label" + '; if it is a class, list "classes"' * bool(text))
     fractions = [text for text, value in values.items() if isinstance(value, float)]
+    words = [text for text, value in values.items() if isinstance(value, str)]
     if 2 * len(fractions) > len(values):
         return None
+    if words and len(words) < len(values):
+        raise bad(words[0], 'is text among labels that are numbers; if it is a class, list "classes"')
     if fractions:
         raise bad(fractions[0], f"is a fraction, and most labels are not; {_SAY_WHICH}")
     if len(values) > MAX_CLASSES:
         raise bad(list(values)[-1], f"makes more than {MAX_CLASSES} classes; {_SAY_WHICH}")
-    words = [text for text, value in values.items() if isinstance(value, str)]
-    if words and len(words) < len(values):
-        raise bad(words[0], 'is text among labels that are numbers; if it is a class, list "classes"')
     if any(re.fullmatch(r"0[0-9]+", text) for text in values):  # codes, in which a leading zero counts
         return sorted(values)
     spellings: dict[str, str] = {}

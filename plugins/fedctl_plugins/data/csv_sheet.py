@@ -4,7 +4,7 @@ import contextlib
 import csv
 import gzip
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -16,7 +16,8 @@ from fedctl_plugins.data.sheet import Sheet, tidy
 from fedctl_plugins.data.sources import refusal
 
 _HEADER_WITHIN = 50  # lines
-_TOTAL = r"(grand |sub)?totals?:?|sum:?"
+_TOTAL = r"((.* |sub)?totals?|sum|average|mean):?"
+_TOTAL_WITHIN = 3  # columns
 _END_MARK = "\x1e"
 
 
@@ -31,6 +32,13 @@ def _rows(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]
     """Each record, with its last line's number. Only for the header and for messages."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     return ((reader.line_num, cells) for cells in reader if cells)
+
+
+def _add_up(totals: NDArray[np.int64], others: NDArray[np.int64], numbers: Sequence[NDArray[np.float64]]) -> bool:
+    """Whether some rows are the others' subtotals, with or without a grand total. "Total" may also be just a value."""
+    sums = np.array([(column[totals].sum(), column[others].sum()) for column in numbers])
+    claimed, actual = sums[np.isfinite(sums).all(axis=1)].T
+    return len(totals) < len(others) and bool(actual.any()) and any(np.allclose(claimed, k * actual) for k in (1, 2))
 
 
 class CsvSheet(Sheet):
@@ -53,8 +61,10 @@ class CsvSheet(Sheet):
     def read_header(self) -> None:
         encoding = self._dialect.encoding
         try:
-            with (gzip.open if self.path.suffix == ".gz" else open)(self.path, "rt", encoding=encoding) as text:
+            with (gzip.open if self.path.suffix.lower() == ".gz" else open)(self.path, "rt", encoding=encoding) as text:
                 top = [text.readline().removeprefix("\ufeff"), *itertools.islice(text, _HEADER_WITHIN - 1)]
+                if "\0" in top[0]:
+                    raise UnicodeError("its first line holds NUL characters")
                 line, delimiter = self._find_header(top)
                 self._file.write("".join(["\n" * line, *top[line:]]).encode())  # which keeps the lines' numbers
                 while chunk := text.read(1 << 20):
@@ -74,31 +84,34 @@ class CsvSheet(Sheet):
             with contextlib.suppress(csv.Error):
                 for line, cells in _rows(top, delimiter):
                     names = [tidy(cell) for cell in cells]
-                    width = sum(map(bool, names))
-                    is_header = width > 1 and wanted in map(str.casefold, names)
-                    candidates.append((is_header, width, -line, delimiter, names))
-        _, width, line, delimiter, self.names = max(candidates, default=(False, 0, 0, "", []))
+                    filled = [position for position, name in enumerate(names, 1) if name]
+                    is_header = len(filled) > 1 and wanted in map(str.casefold, names)
+                    # By its last cell, as an index column has no name, and a row below may hold the label's name too.
+                    reach = filled[-1] if is_header else len(filled)
+                    candidates.append((is_header, reach, -line, len(filled), delimiter, names))
+        _, _, line, width, delimiter, self.names = max(candidates, default=(False, 0, 0, 0, "", []))
         if not width:
             raise refusal(f"{self.path} is empty, or is not a CSV file")
         self.position(self._label)
-        if any(other[1] >= width and other[2] > line and other[3] == delimiter for other in candidates):
+        if any(other[2] > line and other[3] >= width and other[4] == delimiter for other in candidates):
             raise refusal(f"{self.path} has rows above its header, which is on line {-line}; remove or move them")
         return -line, delimiter
 
     def _row_kind(self) -> str:
         width = len(self.names)
         every_cell = ", ".join(f"#{i + 1}" for i in range(width + 1))
+        leading = ", ".join(f"nullif(trim(#{i + 1}), '')" for i in range(min(width, _TOTAL_WITHIN)))
         return f"""CASE
             WHEN #2 IS NULL AND #1 = '{_END_MARK}' THEN {self._END}
             WHEN CASE WHEN trim(#1) <> '' THEN false ELSE trim(concat({every_cell})) = '' END THEN {self._BLANK}
             WHEN #{width} IS NULL OR #{width + 1} IS NOT NULL THEN {self._RAGGED}
-            WHEN regexp_full_match(trim(#1), '{_TOTAL}', 'i') THEN {self._MAYBE_TOTAL}
+            WHEN regexp_full_match(coalesce({leading}), '{_TOTAL}', 'i') THEN {self._MAYBE_TOTAL}
             ELSE {self._DATA} END"""
 
-    def _data_records(self, kinds: NDArray[Any]) -> NDArray[np.int64]:
+    def _data_records(self, kinds: NDArray[Any], numbers: Sequence[NDArray[np.float64]]) -> NDArray[np.int64]:
         for record in np.flatnonzero(kinds == self._RAGGED)[:1]:
             line, cells = self._record(record)
-            count = f"{len(cells)} cells, but the header has {len(self.names)}"
+            count = f"{len(cells)} cell{'s' * (len(cells) > 1)}, but the header has {len(self.names)}"
             if len(cells) < len(self.names):
                 raise refusal(f"{self.path}, line {line}: {count}; it ends before column {self.names[len(cells)]!r}")
             raise refusal(f"{self.path}, line {line}: {count}; put quotes around a cell that holds the delimiter")
@@ -106,8 +119,10 @@ class CsvSheet(Sheet):
             after = f"below line {self._record(len(kinds) - 1)[0]}" if len(kinds) else "in the first row"
             raise refusal(f"{self.path}: a quote {after} is never closed")
         records = np.flatnonzero((kinds != self._BLANK) & (kinds != self._END))
-        if len(records) and np.flatnonzero(kinds == self._MAYBE_TOTAL).tolist() == [records[-1]]:
-            raise self._fault_at(records[-1], 0, "looks like a row of totals; remove it")
+        totals = np.flatnonzero(kinds == self._MAYBE_TOTAL)
+        if len(totals) and (totals[0] == records[-1] or _add_up(totals, np.setdiff1d(records, totals), numbers)):
+            position = next(i for i, cell in enumerate(self._record(totals[0])[1]) if cell.strip())
+            raise self._fault_at(totals[0], position, "looks like a row of totals; remove every such row")
         return records
 
     def _record(self, record: int) -> tuple[int, list[str]]:

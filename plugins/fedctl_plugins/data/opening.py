@@ -46,5 +46,6 @@ def open_sheet(path: Path, label: str, dialect: Dialect) -> Iterator[Sheet]:
             yield sheet
     except (duckdb.Error, csv.Error, OSError, EOFError, zlib.error) as error:
         cause = re.split(r"\n\s*\n|Possible (?:fixes|Solution)", str(error))[0]
-        cause = re.sub(r"/dev/fd/\d+", lambda _: path.name, "; ".join(cause.strip().splitlines()))
-        raise refusal(f"cannot read {path}: {cause[:500]}") from None
+        cause = "; ".join(line[:200] for line in cause.strip().splitlines())  # one may quote a whole row
+        cause = re.sub(r"/dev/fd/\d+", lambda _: path.name, cause)
+        raise refusal(f"cannot read {path}: {cause[:800]}") from None

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from fedctl import Examples, Problem, SpecError, iid
+from fedctl_plugins.data.sources import rows_by_value
 
 
 @dataclass
@@ -29,8 +30,7 @@ class Dirichlet:
 
     def __call__(self, examples: Examples, clients: int, rng: np.random.Generator) -> NDArray[np.int64]:
         owners = np.empty(len(examples), dtype=np.int64)
-        for label in np.unique(examples.labels):
-            members = np.flatnonzero(examples.labels == label)
+        for _, members in rows_by_value(examples.labels):
             owners[members] = rng.choice(clients, len(members), p=rng.dirichlet(np.full(clients, self.alpha)))
         return owners
 

@@ -75,7 +75,7 @@ class Sheet:
         selected.append(self._row_kind())
         aliased = ", ".join(f"{expression} AS v{i}" for i, expression in enumerate(selected))
         *columns, kinds = self._query(aliased).fetchnumpy().values()
-        records = self._data_records(kinds)
+        records = self._data_records(kinds, columns[: len(numbers)])
         if not len(records):
             raise refusal(f"{self.path} has no rows below its header")
         kept = (column if len(records) == len(kinds) else column[records] for column in columns)
@@ -109,7 +109,7 @@ class Sheet:
     def _row_kind(self) -> str:
         return "0"
 
-    def _data_records(self, kinds: NDArray[Any]) -> NDArray[np.int64]:
+    def _data_records(self, kinds: NDArray[Any], numbers: Sequence[NDArray[np.float64]]) -> NDArray[np.int64]:
         return np.arange(len(kinds))
 
     def _locate(self, record: int, position: int) -> tuple[str, str]:

@@ -36,4 +36,4 @@ def rows_by_value(values: NDArray[Any]) -> Iterator[tuple[Any, NDArray[np.int64]
     """Each distinct value, with the rows that hold it, in their order."""
     order = np.argsort(values, kind="stable")
     distinct, starts = np.unique(values[order], return_index=True)
-    return zip(distinct.tolist(), np.split(order, starts[1:]), strict=True)
+    return zip(distinct.tolist(), np.split(order, starts)[1:], strict=True)

@@ -1,6 +1,7 @@
 """The `table` loader: rows of a CSV or Parquet file as examples."""
 
 import inspect
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,6 +21,7 @@ from fedctl_plugins.data.sources import ByClient, Files, by_client, for_engine, 
 
 Classes = Annotated[list[Class], Field(min_length=1)]
 Scaling = dict[str, tuple[float, PositiveFloat]]
+_NO_FEATURE = re.compile(r"|Unnamed: \d+|__index_level_\d+__")  # no name, or what pandas calls a frame's index
 _AGREED = ("features", "classes", "scaling")
 
 
@@ -108,7 +110,8 @@ class _File:
         categories, fill = options.categories or {}, options.fill or {}
         with open_sheet(path, options.label, self._dialect) as sheet:
             taken = {sheet.position(name) for name in (options.label, split_by) if name is not None}
-            self.features = features or [name for i, name in enumerate(sheet.names) if name and i not in taken]
+            others = (name for position, name in enumerate(sheet.names) if position not in taken)
+            self.features = features or [name for name in others if not _NO_FEATURE.fullmatch(name)]
             if not self.features or sheet.position(options.label) in map(sheet.position, self.features):
                 raise refusal(f"the features must be columns of {path} other than the label", "features")
             for option, names in (("categories", categories), ("fill", fill)):
@@ -121,7 +124,7 @@ class _File:
         self.numbers = cells.numbers
         self.texts = {name: TextColumn.of(column, options.decimal) for name, column in cells.texts.items()}
         for name, column in self.numbers.items():
-            self.check_numbers(name, column, '; see also the options "decimal", "categories" and "fill"')
+            self.check_numbers(name, column, '; see also the options "features", "categories", "decimal" and "fill"')
 
     def __len__(self) -> int:
         return len(self._records)
