@@ -11,7 +11,9 @@ from fedctl.jobcode import import_path
 
 MAX_BYTES = 64 << 20
 MAX_DEPTH = 32
+MAX_VALUES = 10_000_000
 TOO_DEEP = f"the job is nested more than {MAX_DEPTH} levels deep, which is the limit"
+_SCALARS = frozenset({bool, int, float, str, type(None)})
 # Where a bare string is short for {"type": string}.
 COMPONENT_KEYS = {"workflow": None, "model": None, "data": None, "trainer": "supervised", "executor": "local"}
 
@@ -68,16 +70,35 @@ def _explain(error: json.JSONDecodeError) -> str:
 
 def copied(value: Any, problems: list[Problem], path: str = "", depth: int = 0) -> Any:
     """A copy of the containers, so that the caller's dict is never changed. Notes each repeated key."""
-    if depth > MAX_DEPTH:
+    _count_values(value, depth, {})
+    return _copied(value, problems, path)
+
+
+def _count_values(value: Any, depth: int, counted: dict[tuple[int, int], int]) -> int:
+    """Raises SpecError past a limit. A part that is used in many places, as YAML's anchors are, is walked once."""
+    if not isinstance(value, Mapping | list | tuple) or not value:
+        return 0
+    if depth >= MAX_DEPTH:
         raise SpecError(TOO_DEEP)
+    if (count := counted.get((id(value), depth))) is None:
+        count = len(value)
+        for item in value.values() if isinstance(value, Mapping) else value:
+            if count > MAX_VALUES:
+                break
+            if type(item) not in _SCALARS:
+                count += _count_values(item, depth + 1, counted)
+        counted[id(value), depth] = count
+    if count > MAX_VALUES:
+        raise SpecError(f"the job holds more than {MAX_VALUES:,} values, which is the limit")
+    return count
+
+
+def _copied(value: Any, problems: list[Problem], path: str) -> Any:
     if isinstance(value, Mapping):
-        problems += [Problem(join(path, key), "this key is repeated") for key in getattr(value, "repeated", ())]
-        return {key: copied(item, problems, join(path, key), depth + 1) for key, item in value.items()}
+        problems.extend(Problem(join(path, key), "this key is repeated") for key in getattr(value, "repeated", ()))
+        return {k: v if type(v) in _SCALARS else _copied(v, problems, join(path, k)) for k, v in value.items()}
     if isinstance(value, list):
-        return [
-            item if type(item) in (int, float, str) else copied(item, problems, join(path, i), depth + 1)
-            for i, item in enumerate(value)
-        ]
+        return [v if type(v) in _SCALARS else _copied(v, problems, join(path, i)) for i, v in enumerate(value)]
     return value.item() if type(value).__module__ == "numpy" and getattr(value, "shape", None) == () else value
 
 
@@ -89,18 +110,24 @@ def parse_settings(texts: Iterable[str]) -> dict[str, Any]:
         if not equals or not path:
             raise SpecError(f"--set takes PATH=VALUE, such as workflow.num_rounds=10, but got {text!r}")
         try:
-            settings[path] = json.loads(value)
+            settings[path] = json.loads(value, object_pairs_hook=_Object)
         except (ValueError, RecursionError):
             settings[path] = value
     return settings
 
 
 def apply_settings(document: dict[str, Any], settings: Mapping[str, Any]) -> None:
+    if not isinstance(settings, Mapping) or not all(isinstance(path, str) for path in settings):
+        raise SpecError('set takes a dict by JSON path, such as {"workflow.num_rounds": 10}')
     # Types go first, so that the order of the settings cannot cost one of them its effect.
     for path in sorted(settings, key=lambda path: (path.count("."), not path.endswith(".type"))):
         *parents, last = path.replace("[", ".").replace("]", "").split(".")
-        if len(parents) > MAX_DEPTH:
+        if len(parents) >= MAX_DEPTH:
             raise SpecError(TOO_DEEP)
+        repeated: list[Problem] = []
+        value = copied(settings[path], repeated, path, len(parents) + 1)
+        if repeated:
+            raise SpecError(repeated)
         node: Any = document
         for name in parents:
             key = _key(node, name, path)
@@ -110,7 +137,6 @@ def apply_settings(document: dict[str, Any], settings: Mapping[str, Any]) -> Non
             if not isinstance(child, dict | list):
                 child = {"type": child} if isinstance(child, str) or callable(child) else {}
             node[key] = node = child
-        value = copied(settings[path], [])
         if last == "type" and isinstance(node, dict) and "type" in node and _name(node["type"]) != _name(value):
             node.clear()
         node[_key(node, last, path)] = value

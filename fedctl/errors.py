@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+MAX_PROBLEMS = 100
+
 
 class Problem(NamedTuple):
     """One fault in a job, at a JSON path such as ``workflow.num_rounds``."""
@@ -27,6 +29,19 @@ class SpecError(ValueError):
         return type(self), (self.errors,)
 
 
+class Problems(list[Problem]):
+    """Collects a job's problems, and raises them once there are more than anyone would read."""
+
+    def append(self, problem: Problem) -> None:
+        if len(self) >= MAX_PROBLEMS:
+            raise SpecError([*self, Problem("", f"there are more problems, but only {MAX_PROBLEMS} are listed")])
+        super().append(problem)
+
+    def extend(self, problems: Iterable[Problem]) -> None:
+        for problem in problems:
+            self.append(problem)
+
+
 class JobError(RuntimeError):
     """The job started and did not complete. ``path`` is its run directory."""
 
@@ -40,8 +55,9 @@ class JobCancelledError(JobError):
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The tail of a message about an unknown name: the nearest known one, or else all of them."""
     names = sorted(known)
-    if close := difflib.get_close_matches(word, names, n=1):
-        return f"; did you mean {close[0]!r}?"
+    folded = {name.casefold(): name for name in names}
+    if close := difflib.get_close_matches(word[:200].casefold(), folded, n=1):
+        return f"; did you mean {folded[close[0]]!r}?"
     return f"; expected one of {', '.join(names[:30])}" if names else ""
 
 

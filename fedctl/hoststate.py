@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
+from fedctl.jobcode import JobCode
+
 # The global generators are one per process, so jobs that borrow them take turns.
 _generators_lock = threading.RLock()
 
@@ -27,6 +29,23 @@ def borrowed_generators() -> Iterator[None]:
             random.setstate(saved[2])
             if torch.get_num_threads() != saved[3]:
                 torch.set_num_threads(saved[3])
+
+
+@contextlib.contextmanager
+def as_in_a_worker(code: JobCode) -> Iterator[None]:
+    """Lend a job's code the generators, its own default dtype and its folder, and then put the host's back.
+
+    The working directory is lent only on the main thread: from any other, the host is at work in it meanwhile.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    with borrowed_generators(), contextlib.chdir(code.base) if is_main else contextlib.nullcontext():
+        hosts = torch.get_default_dtype()
+        torch.set_default_dtype(code.default_dtype or torch.float32)
+        try:
+            yield
+        finally:
+            code.default_dtype = torch.get_default_dtype()
+            torch.set_default_dtype(hosts)
 
 
 @functools.cache

@@ -22,6 +22,7 @@ class JobCode:
     def __init__(self, base: Path, package: str | None = None, trusted: bool = True) -> None:
         self.base, self.trusted = base, trusted
         self.package = package or PREFIX + secrets.token_hex(4)
+        self.default_dtype: Any = None  # torch's, as this code left it in the host
         self._builtins = {**vars(builtins), "__import__": self._import}
 
     def __reduce__(self) -> tuple[Any, ...]:

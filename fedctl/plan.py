@@ -13,19 +13,20 @@ from pydantic import Field, ValidationError
 
 from fedctl.controller import ModelController
 from fedctl.document import apply_settings, copied, join, merged, read_document
-from fedctl.errors import Problem, SpecError, suggestion
+from fedctl.errors import Problem, Problems, SpecError, suggestion
 from fedctl.executor import Executor
 from fedctl.jobcode import JobCode, import_path
 from fedctl.policy import Policy
 from fedctl.population import ClientNames, FixedDelay
 from fedctl.registry import Registry
-from fedctl.resolver import Resolved, Resolver, jsonable
+from fedctl.resolver import Resolved, Resolver, jsonable, option_problems
 from fedctl.signatures import Option
-from fedctl.spec import ClientsSpec, JobSpec, problems_of
+from fedctl.spec import MAX_CLIENTS, MAX_LISTED, ClientsSpec, JobSpec, problems_of
 from fedctl.workload import DataSource, Workload
 
 SpecSource = str | os.PathLike[str] | Mapping[str, Any] | JobSpec
-_SECONDS = Option("reply_delay", Annotated[float, Field(ge=0)])
+_Seconds = Annotated[float, Field(ge=0)]
+_DELAY, _DELAYS = Option("reply_delay", _Seconds), Option("reply_delay", list[_Seconds])
 
 
 @dataclass
@@ -58,17 +59,21 @@ def make_plan(
     policy: Policy | None = None,
 ) -> Plan:
     """Raises SpecError with every problem in the job. ``base`` and ``plugins`` are the host's own."""
-    problems: list[Problem] = []
+    problems = Problems()
     policy = policy or Policy()
     if base is None and not policy.trusted:
         policy = replace(policy, files=False)
-    if isinstance(source, JobSpec):
-        source = source.model_dump(exclude_unset=True)
-    if isinstance(source, Mapping):
-        written, folder = copied(source, problems), base or Path.cwd()
-    else:
-        path = Path(source) / "job.json" if Path(source).is_dir() else Path(source)
-        written, folder = copied(read_document(path), problems), base or path.parent
+    document: object = source.written() if isinstance(source, JobSpec) else source
+    folder = base or Path.cwd()
+    if isinstance(source, str | os.PathLike):
+        path = Path(source) / "job.json" if os.path.isdir(source) else Path(source)
+        if isinstance(source, str) and not policy.trusted:  # unlike a Path, it may be a request's whole body
+            try:
+                policy.confine(path.absolute(), folder)
+            except (ValueError, OSError, RuntimeError) as error:
+                raise SpecError(f"{error}; a job file that the host itself chose is passed as a pathlib.Path") from None
+        document, folder = read_document(path), base or path.parent
+    written = copied(document, problems)
     if not isinstance(written, dict):
         raise SpecError("a job is a JSON object, with at least a workflow and clients")
     apply_settings(written, settings or {})
@@ -78,7 +83,8 @@ def make_plan(
     if base is None and policy.trusted and isinstance(written.get("base"), str):
         folder /= written["base"]
     if not os.path.isdir(folder):
-        raise SpecError([Problem("base", f"{folder} is not a folder; name the job's own with --set base=DIR")])
+        advice = "" if base else "; name the job's own with --set base=DIR"
+        raise SpecError([Problem("base", f"{folder} is not a folder{advice}")])
     code = JobCode(folder.resolve(), trusted=policy.trusted)
     try:
         return _Planner(written, code, policy, problems).plan(plugins)
@@ -88,7 +94,7 @@ def make_plan(
 
 
 class _Planner:
-    def __init__(self, written: dict[str, Any], code: JobCode, policy: Policy, problems: list[Problem]) -> None:
+    def __init__(self, written: dict[str, Any], code: JobCode, policy: Policy, problems: Problems) -> None:
         self.written, self.code, self.problems = written, code, problems
         clients = written.get("clients")
         self.clients: dict[str, Any] = dict(clients) if isinstance(clients, dict | ClientsSpec) else {}
@@ -96,10 +102,9 @@ class _Planner:
         self.names = None
         if isinstance(names, list) and all(isinstance(name, str) for name in names):
             self.names = ClientNames(len(names), names)
-        elif type(count) is int and 0 < count < 2**31:
+        elif type(count) is int and 0 < count <= MAX_CLIENTS:
             self.names = ClientNames(count)
-        self.resolver = Resolver(Registry(), code, policy, len(self.names) if self.names else None)
-        self.resolver.problems = problems
+        self.resolver = Resolver(Registry(), code, policy, len(self.names) if self.names else None, problems)
         self.documents: dict[str, Any] = {}
 
     def plan(self, host_plugins: Sequence[object]) -> Plan:
@@ -107,7 +112,7 @@ class _Planner:
         try:
             spec = JobSpec.model_validate(self.written)
         except ValidationError as error:
-            self.problems += problems_of(error)
+            self.problems.extend(problems_of(error))
         plugins = self._plugins(host_plugins)
         workflow = self._part("workflow", "workflow") if "workflow" in self.written else None
         controller = self._built(workflow, "workflow", ModelController)
@@ -127,7 +132,7 @@ class _Planner:
         )
         filters = [stage.build() for stage in workload.filters if hasattr(stage.target, "check_job")]
         for part in (controller, executor, delay, offline, sampler, *filters, *plugins):
-            self.problems += part.check_job(plan) if hasattr(part, "check_job") else ()
+            self.problems.extend(part.check_job(plan) if hasattr(part, "check_job") else ())
         if self.problems:
             raise SpecError(self.problems)
         return plan
@@ -152,7 +157,7 @@ class _Planner:
 
     def _parts(self, kind: str, path: str) -> dict[str, Resolved]:
         items = self._written(path)
-        paths = {join(path, i): item for i, item in enumerate(items)} if isinstance(items, list) else {}
+        paths = {join(path, i): item for i, item in enumerate(items[:MAX_LISTED])} if isinstance(items, list) else {}
         parts = {at: part for at, item in paths.items() if (part := self.resolver.resolve(kind, item, at))}
         self.documents[path] = [part.document for part in parts.values()]
         return parts
@@ -163,7 +168,7 @@ class _Planner:
         try:
             built = resolved.component.build()
         except SpecError as error:
-            self.problems += [Problem(join(path, at) if at else path, message) for at, message in error.errors]
+            self.problems.extend(Problem(join(path, at) if at else path, message) for at, message in error.errors)
         except (ValueError, TypeError) as error:
             self.problems.append(Problem(path, str(error)))
         except Exception:
@@ -197,12 +202,10 @@ class _Planner:
             return self._built(self._part("delay", path), path)
         if isinstance(written, list) and self.names and len(written) != len(self.names):
             self.problems.append(Problem(path, f"has {len(written)} entries, but there are {len(self.names)} clients"))
-        for i, seconds in enumerate(written if isinstance(written, list) else [written]):
-            try:
-                _SECONDS.validate(seconds)
-            except ValidationError as error:
-                at = join(path, i) if isinstance(written, list) else path
-                self.problems += [Problem(at, message) for _, message in problems_of(error)]
+        try:
+            (_DELAYS if isinstance(written, list) else _DELAY).validate(written)
+        except ValidationError as error:
+            self.problems.extend(option_problems(error, path))
         return FixedDelay(written)
 
     def _workload(self, spec: JobSpec | None, data_is_here: bool) -> Workload | None:

@@ -60,6 +60,12 @@ class Policy:
             seen |= targets
         return located
 
+    def confine_text(self, text: str, base: Path) -> None:
+        """A component may open any string that it is given. So one that reads as a path is held to the same rules."""
+        path = Path(text)
+        if text.startswith(("/", "~/")) or ".." in path.parts or (text and os.path.lexists(base / path)):
+            self.confine(path.expanduser(), base)
+
     def _exposes_runs(self, path: Path) -> bool:
         if self.runs is None or not (path.is_relative_to(self.runs) or self.runs.is_relative_to(path)):
             return False

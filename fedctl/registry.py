@@ -14,6 +14,7 @@ from fedctl import hookspecs
 from fedctl.controller import ModelController
 from fedctl.errors import suggestion
 from fedctl.jobcode import import_path
+from fedctl.signatures import parameters_of
 
 HOOK_NAMES = [name for name, value in vars(hookspecs).items() if hasattr(value, "fedctl_spec")]
 
@@ -28,31 +29,39 @@ class Offer(NamedTuple):
         return pkgutil.resolve_name(self.target) if isinstance(self.target, str) else self.target
 
 
-def new_plugin_manager() -> pluggy.PluginManager:
-    manager = pluggy.PluginManager("fedctl")
-    manager.add_hookspecs(hookspecs)
-    return manager
-
-
 def hooks_of(plugin: object) -> dict[str, pluggy.HookImpl]:
     """A plugin's hooks by name. Raises ValueError for one that pluggy would never call, or would call wrongly."""
     if isinstance(plugin, type):
         raise ValueError(f"pass an instance of {plugin.__name__}, not the class")
-    manager = new_plugin_manager()
+    manager = pluggy.PluginManager("fedctl")
+    manager.add_hookspecs(hookspecs)
     try:
         manager.register(plugin)
     except pluggy.PluginValidationError as error:
         raise ValueError(str(error)) from None
-    hooks = {caller.name: caller.get_hookimpls()[0] for caller in manager.get_hookcallers(plugin) or ()}
-    for name, hook in hooks.items():
-        if name not in HOOK_NAMES and not hook.optionalhook:
-            raise ValueError(f"{name!r} is not a hook{suggestion(name, HOOK_NAMES)}")
-        if inspect.iscoroutinefunction(hook.function):
-            raise ValueError(f"hook {name!r} is async, and hooks are called without an event loop")
-        for argument in hook.kwargnames:
-            if name in HOOK_NAMES and argument in getattr(hookspecs, name).__annotations__:
-                raise ValueError(f"hook {name!r} would never be passed {argument!r}: remove that argument's default")
+    hooks = {}
+    for caller in manager.get_hookcallers(plugin) or ():
+        hooks[caller.name], *others = caller.get_hookimpls()
+        if others:
+            raise ValueError(f"it implements the hook {caller.name!r} twice")
+        if caller.name in HOOK_NAMES:
+            _check_hook(caller.name, hooks[caller.name])
+        elif not hooks[caller.name].optionalhook:
+            raise ValueError(f"{caller.name!r} is not a hook{suggestion(caller.name, HOOK_NAMES)}")
     return hooks
+
+
+def _check_hook(name: str, hook: pluggy.HookImpl) -> None:
+    if inspect.iscoroutinefunction(hook.function):
+        raise ValueError(f"hook {name!r} is async, and hooks are called without an event loop")
+    is_wrapper = hook.wrapper or hook.hookwrapper
+    if is_wrapper and name in ("register", "on_event"):
+        raise ValueError(f"hook {name!r} cannot be a wrapper")
+    if inspect.isgeneratorfunction(hook.function) and not is_wrapper:
+        raise ValueError(f"hook {name!r} yields, so it needs @hookimpl(wrapper=True)")
+    for argument in parameters_of(hook.function):
+        if argument.name in getattr(hookspecs, name).__annotations__ and argument.name not in hook.argnames:
+            raise ValueError(f"hook {name!r} would never be passed {argument.name!r}: give it no default and no *")
 
 
 class Registry:
@@ -105,7 +114,8 @@ class Registry:
         offers = self._offers[kind].get(name, [])
         if not offers:
             failures = "".join(f" ({failure})" for failure in self.failures)
-            hint = "; write your own as module:attribute" if "." in name else suggestion(name, self._offers[kind])
+            hint = suggestion(name, self._offers[kind])
+            hint += "" if hint.endswith("?") else "; write your own as module:attribute"
             raise LookupError(f"unknown {kind} {name!r}{hint}{failures}")
         if len(offers) > 1:
             rivals = " and ".join(f"{offer.origin} ({import_path(offer.load())})" for offer in offers)

@@ -6,28 +6,27 @@ import json
 import math
 import sys
 import traceback
-import typing
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from os import PathLike
-from pathlib import Path, PurePath
+from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any, NoReturn
 
-from pydantic import BaseModel, Field, ImportString, NonNegativeInt, ValidationError
+from pydantic import Field, ImportString, NonNegativeInt, ValidationError
 from pydantic_core import to_jsonable_python
 
 from fedctl.components import AtMostAllClients, Component, InputPath, Kind, MustExist
 from fedctl.document import join
-from fedctl.errors import Problem, suggestion
-from fedctl.hoststate import borrowed_generators
+from fedctl.errors import Problem, Problems, suggestion
+from fedctl.hoststate import as_in_a_worker
 from fedctl.jobcode import JobCode, import_path
-from fedctl.policy import Policy as Policy
+from fedctl.policy import Policy
 from fedctl.registry import Registry
 from fedctl.signatures import REQUIRED, Option, is_json, signature_of
 from fedctl.spec import describe
+from fedctl.traversal import holds_path, map_paths, texts_in, types_in
 
 PYTHON_OBJECT = "$python"
 # Arguments that the engine passes, and so are not options.
@@ -78,12 +77,15 @@ class ImportFailure:
         raise ImportError(self.message)
 
 
+@dataclass
 class Resolver:
-    def __init__(self, registry: Registry, code: JobCode, policy: Policy, client_count: int | None) -> None:
-        self.registry, self.code, self.policy, self.client_count = registry, code, policy, client_count
-        self.problems: list[Problem] = []
-        self.import_failures: list[Problem] = []
-        self.check_files = True
+    registry: Registry
+    code: JobCode
+    policy: Policy
+    client_count: int | None
+    problems: Problems
+    import_failures: list[Problem] = dataclasses.field(default_factory=list)
+    check_files: bool = True
 
     def resolve(self, kind: str, written: Any, path: str) -> Resolved | None:
         """None if there was a problem."""
@@ -111,13 +113,16 @@ class Resolver:
         values: dict[str, Any] = {}
         document: dict[str, Any] = {"type": name}
         for key in given:
-            if key not in options and signature_of(target).open_ended:
+            if key not in options and signature_of(target).open_ended and isinstance(key, str):
                 options[key] = Option(key)
             elif key not in options:
                 hint = suggestion(str(key), options) or "; it takes none"
                 self.problems.append(Problem(join(path, key), f"unknown option of {name!r}{hint}"))
         for option in options.values():
             self._option(option, given, join(path, option.name), values, document)
+        if not self.policy.trusted and path not in self.policy.objects and len(self.problems) == before:
+            for key in (key for key in given if not options[key].kind):
+                self._confine_texts(options[key], given[key], join(path, key))
         if len(self.problems) > before:
             return None
         engine_options = {
@@ -130,7 +135,7 @@ class Resolver:
 
     def _target(self, kind: str, written: Any, path: str) -> tuple[str, Callable[..., Any]]:
         if written is None or is_json(written) != isinstance(written, str):
-            raise LookupError(f'a {kind} is a name, or an object with a "type"')
+            raise LookupError(f'the {kind} is a name, or an object with a "type"')
         if not isinstance(written, str):
             name, target = self.registry.name_of(kind, written) or import_path(written), written
         elif ":" in written:
@@ -153,11 +158,13 @@ class Resolver:
         if not self.policy.trusted:
             raise LookupError(f"{name!r} names code, which this host does not allow; use a registered {kind}")
         module_name, _, attribute = name.partition(":")
-        if "<" in attribute or not all(part.isidentifier() for part in module_name.split(".")):
+        if "<" in attribute:
             raise LookupError(f"{name} cannot be imported; if it was a Python object, pass that object again")
+        if module_name.endswith(".py") or not all(part.isidentifier() for part in module_name.split(".")):
+            raise LookupError(f"{module_name!r} is not a module's name; a class in a/my_nets.py is a.my_nets:Class")
         try:
             is_loaded = module_name in sys.modules and not self.code.holds(module_name)
-            with nullcontext() if is_loaded else borrowed_generators():
+            with nullcontext() if is_loaded else as_in_a_worker(self.code):
                 found: Any = self.code.module(module_name)
         except (Exception, SystemExit) as error:
             if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
@@ -202,11 +209,11 @@ class Resolver:
                 if _unmarked(written) is not written and not is_json(value):
                     self.policy.objects[path] = _unmarked(written), value
                 value = self._validated(option, value)
-                values[name] = _map_paths(value, lambda found: self._located(found, option, chosen=True))
-            elif not is_json(option.default):
-                values[name] = _map_paths(option.default, lambda found: self._located(found, option, chosen=False))
+                values[name] = map_paths(value, lambda found: self._located(found, option, chosen=True))
+            elif holds_path(option.default):  # any other is left to the callable: a copy of a sentinel is none
+                values[name] = map_paths(option.default, lambda found: self._located(found, option, chosen=False))
         except ValidationError as error:
-            self.problems += _option_problems(error, path)
+            self.problems.extend(option_problems(error, path))
         except (ValueError, OSError, RuntimeError) as error:  # the last two: an overlong path, a loop of links
             self.problems.append(Problem(path, str(error)))
         else:
@@ -217,12 +224,20 @@ class Resolver:
     def _validated(self, option: Option, value: Any) -> Any:
         if isinstance(value, dict) and PYTHON_OBJECT in value:
             raise ValueError(f"JSON could not hold {value[PYTHON_OBJECT]}; pass that object again")
-        types = list(_types(option.annotation))
+        types = list(types_in(option.annotation))
         if not self.policy.trusted and any(part is ImportString or type(part) is ImportString for part in types):
             raise ValueError("this option names code, which this host does not allow")
         value = option.validate(value)
         is_path = str in types and any(isinstance(part, type) and issubclass(part, PathLike) for part in types)
         return Path(value) if is_path and isinstance(value, str) else value  # `str | Path` is a path too
+
+    def _confine_texts(self, option: Option, value: Any, path: str) -> None:
+        choices = {part for part in types_in(option.annotation) if isinstance(part, str)}  # of a Literal
+        try:
+            for text in set(texts_in(value)) - choices:
+                self.policy.confine_text(text, self.code.base)
+        except (ValueError, OSError, RuntimeError) as error:
+            self.problems.append(Problem(path, str(error)))
 
     def _located(self, path: Path, option: Option, chosen: bool) -> Path:
         """``chosen`` is False for a default: the component's own, unless it lies in a folder that a tenant fills."""
@@ -250,33 +265,10 @@ def _unmarked(value: Any) -> Any:
     return value[PYTHON_OBJECT] if isinstance(value, dict) and value.keys() == {PYTHON_OBJECT} else value
 
 
-def _types(annotation: Any) -> Iterator[Any]:
-    yield typing.get_origin(annotation) or annotation
-    for argument in typing.get_args(annotation):
-        yield from _types(argument)
-
-
-def _map_paths(value: Any, locate: Callable[[Path], Path]) -> Any:
-    if isinstance(value, PurePath):
-        return locate(Path(value))
-    if type(value) in (list, tuple, set, frozenset, deque):
-        return type(value)(_map_paths(item, locate) for item in value)
-    if isinstance(value, tuple) and hasattr(value, "_make"):
-        return value._make(_map_paths(item, locate) for item in value)
-    if type(value) is dict:
-        return {_map_paths(key, locate): _map_paths(item, locate) for key, item in value.items()}
-    if isinstance(value, BaseModel):
-        return value.model_copy(update=_map_paths(dict(value), locate))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
-        return dataclasses.replace(value, **_map_paths(fields, locate))
-    return value
-
-
-def _option_problems(error: ValidationError, path: str) -> list[Problem]:
+def option_problems(error: ValidationError, path: str) -> list[Problem]:
     """One problem for each place, though pydantic reports each member of a union."""
     messages: dict[str, str] = {}
-    for detail in error.errors():
+    for detail in error.errors(include_url=False):
         keys = detail["loc"][1:]
         field = keys[-1:] if detail["type"] in ("missing", "extra_forbidden", "unexpected_keyword_argument") else ()
         messages.setdefault(

@@ -1,8 +1,11 @@
 """Reads a callable's options from its signature and docstring, for validation, the schema and the listings."""
 
+import collections.abc
 import inspect
 import json
+import pathlib
 import re
+import sys
 import typing
 import weakref
 from collections.abc import Callable, Iterator
@@ -12,9 +15,11 @@ from typing import Annotated, Any
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter
 
-from fedctl.components import Kind
+from fedctl import components
 
 REQUIRED: Any = inspect.Parameter.empty
+# Linters move these under `if TYPE_CHECKING`, where they cannot be read. A path must still be known for one.
+_USUAL_NAMES = {**vars(collections.abc), **vars(pathlib), **vars(components), "pathlib": pathlib}
 
 
 def is_json(value: Any) -> bool:
@@ -39,7 +44,7 @@ class Option:
     @cached_property
     def kind(self) -> str | None:
         """The kind of component that this option holds, if it holds one."""
-        return next((marker.name for marker in self.markers if isinstance(marker, Kind)), None)
+        return next((marker.name for marker in self.markers if isinstance(marker, components.Kind)), None)
 
     @cached_property
     def adapter(self) -> TypeAdapter[Any]:
@@ -55,8 +60,11 @@ class Option:
     def validate(self, value: Any) -> Any:
         """Raises pydantic's ValidationError. JSON is held to its types: neither "5" nor true is an integer."""
         if is_json(value):
-            return self.adapter.validate_json(json.dumps([value]), strict=True)[0]
-        return self.adapter.validate_python([value])[0]
+            [valid] = self.adapter.validate_json(json.dumps([value]), strict=True)
+        else:
+            [valid] = self.adapter.validate_python([value])
+        # For an Iterable, pydantic gives an iterator that checks nothing until it is read, and can be read only once.
+        return list(valid) if isinstance(valid, Iterator) and not isinstance(value, Iterator) else valid
 
 
 @dataclass
@@ -76,6 +84,14 @@ def signature_of(target: Callable[..., Any]) -> Signature:
         return _read(target)
 
 
+def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    if sys.version_info >= (3, 14):  # where annotations are evaluated now, and may name what does not exist
+        from annotationlib import Format
+
+        return list(inspect.signature(function, annotation_format=Format.FORWARDREF).parameters.values())
+    return list(inspect.signature(function).parameters.values())
+
+
 def _read(target: Callable[..., Any]) -> Signature:
     docstring = (target.__doc__ if isinstance(target, type) else inspect.getdoc(target)) or ""
     descriptions = _argument_docs(inspect.cleandoc(docstring))
@@ -83,17 +99,18 @@ def _read(target: Callable[..., Any]) -> Signature:
     open_ended = False
     for function, skipped in _constructors(target):
         try:
-            parameters = list(inspect.signature(function).parameters.values())[skipped:]
+            parameters = parameters_of(function)[skipped:]
         except ValueError:  # written in C
             open_ended = True
             break
+        namespace = _namespace(target, function)
         for parameter in parameters:
             named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
             # A subclass may pass a base's required arguments itself, so only its optional ones are inherited.
             if named and not (open_ended and parameter.default is REQUIRED):
                 option = Option(
                     parameter.name,
-                    _evaluated(parameter.annotation, function),
+                    _evaluated(parameter.annotation, namespace),
                     parameter.default,
                     descriptions.get(parameter.name, ""),
                 )
@@ -112,11 +129,18 @@ def _constructors(target: Callable[..., Any]) -> list[tuple[Callable[..., Any], 
     return constructors or ([] if owners else [(target, 0)])
 
 
-def _evaluated(annotation: Any, function: Callable[..., Any]) -> Any:
+def _namespace(target: Callable[..., Any], function: Callable[..., Any]) -> dict[str, Any]:
+    """The names that annotations can use. A dataclass's inherited fields were written in its bases' modules."""
+    namespace = dict(_USUAL_NAMES)
+    for cls in reversed(getattr(target, "__mro__", ())):
+        namespace |= getattr(sys.modules.get(cls.__module__), "__dict__", {})
+    return namespace | dict(getattr(inspect.unwrap(function), "__globals__", {}))
+
+
+def _evaluated(annotation: Any, namespace: dict[str, Any]) -> Any:
     if annotation is REQUIRED:
         return Any
     holder = type("holder", (), {"__annotations__": {"option": annotation}})
-    namespace = getattr(inspect.unwrap(function), "__globals__", {})
     try:
         return typing.get_type_hints(holder, namespace, namespace, include_extras=True)["option"]
     except (NameError, AttributeError, TypeError):  # a name imported only for type checkers

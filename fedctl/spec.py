@@ -3,18 +3,21 @@
 import json
 import os
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_serializer, model_validator
 
 from fedctl.components import Kind
 from fedctl.document import copied, join, read_document
-from fedctl.errors import Problem, SpecError, suggestion
+from fedctl.errors import Problem, Problems, SpecError, suggestion
 from fedctl.jobcode import import_path
 
 FORMAT_VERSION = 1
 MAX_CLIENTS = 10_000_000
+MAX_NAME_BYTES = 64  # a client's name becomes a file's name and a certificate's
+MAX_LISTED = 100
 
 
 class Section(BaseModel):
@@ -22,12 +25,24 @@ class Section(BaseModel):
         extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
     )
 
+    def written(self) -> dict[str, Any]:
+        """What was given, or changed since. Unlike ``model_dump``, it leaves Python objects as they are."""
+        document = {}
+        for name, info in type(self).model_fields.items():
+            value = getattr(self, name)
+            if isinstance(value, Section):
+                value = value.written()
+            is_filled = isinstance(value, list | dict) and value
+            if not info.exclude and (name in self.model_fields_set or is_filled):
+                document[name] = value
+        return document
+
 
 class ClientsSpec(Section):
     count: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] = 0
     """How many clients there are, named site-1 to site-N."""
-    names: list[Annotated[str, Field(min_length=1, max_length=200)]] | None = None
-    """The clients' names, in place of a count."""
+    names: list[Annotated[str, Field(min_length=1)]] | None = None
+    """The clients' names, of up to 64 bytes each, in place of a count."""
     config: dict[str, dict[str, Any]] = {}
     """Settings by client name. The keys `trainer` and `data` override those components' options."""
     reply_delay: Annotated[Any, Kind("delay")] = 0
@@ -45,7 +60,9 @@ class ClientsSpec(Section):
 
     @field_validator("names")
     @classmethod
-    def _distinct(cls, names: list[str] | None) -> list[str] | None:
+    def _usable(cls, names: list[str] | None) -> list[str] | None:
+        if long := next((name for name in names or () if len(name.encode()) > MAX_NAME_BYTES), None):
+            raise ValueError(f"{long[:80]!r} is longer than {MAX_NAME_BYTES} bytes, which is the limit")
         if repeated := [name for name, count in Counter(names or ()).items() if count > 1]:
             raise ValueError(f"{repeated[0]!r} is repeated")
         return names
@@ -123,10 +140,20 @@ class JobSpec(Section):
     """Ends the job early."""
     checkpoint: CheckpointSpec = Field(default_factory=CheckpointSpec)
     """How often progress is stored for `resume`."""
-    filters: Annotated[list[Any], Kind("filter")] = []
+    filters: Annotated[list[Any], Kind("filter"), Field(max_length=MAX_LISTED)] = []
     """Applied in order to each update before it leaves its client, and undone on arrival."""
-    plugins: Annotated[list[Any], Kind("plugin")] = []
+    plugins: Annotated[list[Any], Kind("plugin"), Field(max_length=MAX_LISTED)] = []
     """Hook implementations for this job."""
+
+    if not TYPE_CHECKING:  # which keeps the fields' signature
+
+        def __init__(self, /, **sections: Any) -> None:
+            try:
+                super().__init__(**sections)
+            except ValidationError as error:
+                raise SpecError(problems_of(error)) from None
+
+        __init__.__pydantic_base_init__ = True  # or pydantic would call it when validating, and wrap the error
 
     @field_validator("format_version")
     @classmethod
@@ -138,12 +165,12 @@ class JobSpec(Section):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read a job file, remembering its folder. Its components are checked when it is run."""
-        problems: list[Problem] = []
+        problems = Problems()
         document = copied(read_document(Path(path)), problems)
         try:
             spec = cls.model_validate(document)
         except ValidationError as error:
-            raise SpecError(problems + problems_of(error)) from None
+            problems.extend(problems_of(error))
         if problems:
             raise SpecError(problems)
         spec.base = str((Path(path).parent / (spec.base or "")).resolve())
@@ -151,7 +178,7 @@ class JobSpec(Section):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a job file. Raises SpecError naming whatever JSON cannot hold."""
-        document = as_json(self.model_dump(exclude_unset=True))
+        document = as_json(self.written())
         Path(path).write_text(json.dumps(document, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
     @model_serializer(mode="wrap", when_used="json")
@@ -187,15 +214,15 @@ _SECTIONS: dict[tuple[Any, ...], type[Section]] = {
 }
 
 
-def problems_of(error: ValidationError) -> list[Problem]:
-    problems = []
-    for detail in error.errors():
+def problems_of(error: ValidationError) -> Iterator[Problem]:
+    for detail in error.errors(include_url=False):
         location, message = detail["loc"], describe(detail)
         if detail["type"] == "extra_forbidden" and location[:-1] in _SECTIONS:
             known = _SECTIONS[location[:-1]].model_fields.keys() - {"json_schema"}
             message = f"unknown key{suggestion(str(location[-1]), known)}"
-        problems.append(Problem(join("", *(key for key in location if key not in ("str", "BestSpec"))), message))
-    return problems
+        elif detail["type"] == "model_type" and location == ("clients",):
+            message += '; write {"count": 3} or {"names": ["a", "b"]}'
+        yield Problem(join("", *(key for key in location if key not in ("str", "BestSpec"))), message)
 
 
 def describe(detail: Any) -> str:
@@ -204,5 +231,7 @@ def describe(detail: Any) -> str:
         return "this is required"
     if detail["type"] == "value_error":
         return str(detail["ctx"]["error"])
+    if detail["type"] == "too_long":
+        return f"has {detail['ctx']['actual_length']} entries, but the limit is {detail['ctx']['max_length']}"
     expected = "should be an object" if detail["type"] == "model_type" else detail["msg"].removeprefix("Input ")
-    return f"{expected}, but is {json.dumps(detail['input'], default=repr)[:60]}"
+    return f"{expected}, but is {json.dumps(detail['input'], default=repr, skipkeys=True)[:60]}"

@@ -2,7 +2,8 @@
 
 import gc
 import sys
-from importlib.metadata import entry_points
+from importlib.metadata import entry_points, version
+from typing import Annotated
 
 import typer
 
@@ -12,9 +13,21 @@ from fedctl.errors import JobCancelledError, JobError, SpecError
 FAILED, BAD_SPEC, INTERRUPTED = 1, 2, 130
 
 
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"fedctl {version('fedctl')}")
+        raise typer.Exit
+
+
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")] = False,
+) -> None:
+    """Run federated-learning jobs."""
+
+
 def build_app() -> typer.Typer:
     app = typer.Typer(
-        help="Run federated-learning jobs.",
+        callback=_options,
         no_args_is_help=True,
         add_completion=False,
         rich_markup_mode=None,

@@ -13,7 +13,7 @@ from fedctl.errors import SpecError, suggestion
 
 
 def validate(job: JobFile, settings: Settings = None) -> None:
-    """Check a job without running it."""
+    """Check a job without running it or reading its data."""
     from fedctl.plan import make_plan
 
     plan = make_plan(job, parse_settings(settings or []))

@@ -12,7 +12,7 @@ from pydantic import ImportString
 from torch import nn
 
 import fedctl
-from support import AddOne, digits_job, job, trainer
+from support import AddOne, digits_job, job, trainer, write_job
 
 
 class Pair(NamedTuple):
@@ -30,6 +30,8 @@ class Reader(AddOne):
         frozen: frozenset[Path] | None = None,
         pair: Pair | None = None,
         function: ImportString | None = None,
+        text: str = "",
+        anything=None,
         own: Path = Path("/opt/the-plugins-own"),
         beside: Path = Path("cache"),
     ):
@@ -154,6 +156,16 @@ def test_paths_are_confined_however_they_are_annotated(engine, base, options):
     assert "outside the job's folder" in message
 
 
+def test_text_that_reads_as_a_path_is_confined_too(engine, base):
+    (base / "link").symlink_to(base.parent)
+    for text in (str(base.parent), "../absent", "~/x", "link/private.safetensors"):
+        spec = job(trainer={"type": "reader", "text": text, "anything": {"files": [text]}})
+        assert refusal(engine.submit, spec, base=base).keys() == {"trainer.text", "trainer.anything"}
+    assert "no folder" in refusal(engine.submit, job(trainer={"type": "reader", "text": "home"}))["trainer.text"]
+    for text in ("start.safetensors", "n/a", ""):
+        engine.submit(job(trainer={"type": "reader", "text": text}), base=base).cancel()
+
+
 def test_a_relative_default_cannot_be_linked_out_of_the_base(engine, base):
     (base / "cache").symlink_to(base.parent)
     assert refusal(engine.submit, job(trainer="reader"), base=base).keys() == {"trainer.beside"}
@@ -169,6 +181,16 @@ def test_without_a_base_no_file_can_be_named(engine, base, monkeypatch):
     monkeypatch.chdir(base)
     assert "no folder" in refusal(engine.submit, starting_from("start.safetensors"))["model.weights"]
     engine.submit(job(trainer="reader")).cancel()  # a component's default is not the spec's choice
+
+
+def test_a_spec_that_is_only_a_string_or_a_list_opens_no_file(engine, base):
+    other = engine.submit(job()).result(60).path
+    assert "no folder" in refusal(engine.submit, str(other))[""]
+    assert "outside the job's folder" in refusal(engine.submit, str(other), base=base)[""]
+    assert "a JSON object" in refusal(engine.submit, [str(other)])[""]
+    path = write_job(digits_job(), base / "job.json")
+    engine.submit(str(path), base=base).cancel()
+    engine.submit(path).cancel()
 
 
 def test_a_base_never_exposes_other_runs(engine, base):
@@ -221,7 +243,7 @@ def test_a_tenant_can_neither_run_in_the_host_nor_start_a_crowd_of_workers(engin
     for asked in (0, 10_000):
         running = engine.submit(job(asked, trainer="reader", workflow=FOR_EVER))
         first(running, "round_ended")
-        assert 1 <= len(psutil.Process().children(recursive=True)) - others <= os.cpu_count() + 1
+        assert 1 <= len(psutil.Process().children(recursive=True)) - others <= os.cpu_count() + 2  # and two to fork
         running.cancel()
         list(running.events())
     assert (

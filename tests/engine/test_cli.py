@@ -35,6 +35,7 @@ def test_help_does_not_import_torch():
     )
     assert "validate" in imports.stdout
     assert "torch" not in imports.stderr
+    assert cli("--version").stdout.startswith("fedctl 0.")
 
 
 @pytest.mark.parametrize("command", ["run", "validate"])

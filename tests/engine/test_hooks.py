@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import textwrap
 
@@ -49,6 +50,20 @@ def test_hooks_replace_and_wrap_the_engine():
     assert not (result.path / "model.safetensors").exists()
 
 
+def test_equal_plugins_are_each_called():
+    @dataclasses.dataclass
+    class Audit:
+        saves: int = 0
+
+        @hookimpl
+        def save_model(self):
+            self.saves += 1
+
+    hosts, tenants = Audit(), Audit()
+    fedctl.run(job(plugins=[tenants]), plugins=[hosts, hosts])
+    assert (hosts.saves, tenants.saves) == (5, 5)
+
+
 def test_a_failing_listener_does_not_fail_the_job():
     class Broken:
         @hookimpl
@@ -64,6 +79,8 @@ def test_a_failing_listener_does_not_fail_the_job():
     [
         ("save_modle", lambda self: None, "did you mean 'save_model'"),
         ("save_model", lambda self, model, name=None: None, "never be passed 'name'"),
+        ("save_model", lambda self, *, name=None: None, "never be passed 'name'"),
+        ("save_model", lambda self: (yield), "wrapper=True"),
         ("save_model", lambda self, modle: None, "modle"),
     ],
 )

@@ -1,5 +1,7 @@
 """Job files, good and bad."""
 
+import dataclasses
+import functools
 import json
 import pickle
 import sys
@@ -50,6 +52,9 @@ def test_every_error_is_reported_by_its_path():
         ({"clients": {"count": 2, "config": {"site-3": {}}}}, "clients.config.site-3", "no such client"),
         ({"clients": {"count": 10**9}}, "clients.count", "10000000"),
         ({"workflow": {"num_rounds": 1}}, "workflow.type", "is a name"),
+        ({"clients": 3}, "clients", '{"count": 3}'),
+        ({"workflow": "FEDAVG"}, "workflow", "did you mean 'fedavg'"),
+        ({"model": "nets.py:Net"}, "model", "not a module's name"),
         ({"workflow": "nowhere:Flow"}, "workflow", "no module 'nowhere'"),
         ({"workflow": "collections:OrderedDict"}, "workflow", "not a fedctl.ModelController"),
         ({"model": torch.nn.ReLU()}, "model", "class or function"),
@@ -175,3 +180,90 @@ def test_sites_with_a_table_each_agree_on_its_classes():
     written = json.loads((fedctl.run(spec).path / "job.json").read_text())
     assert labels == {"site-1": [0, 1], "site-2": [1, 2]}
     assert written["data"]["classes"] == ["cat", "dog", "emu"]
+
+
+def test_a_jobspec_raises_what_a_file_would():
+    with pytest.raises(SpecError) as caught:
+        JobSpec(workflow="fedavg", clients={"count": 0}, sead=1)
+    assert dict(caught.value.errors).keys() == {"clients.count", "sead"}
+
+
+def test_a_jobspec_keeps_later_changes_and_python_objects():
+    @dataclasses.dataclass
+    class Counter:
+        saves: int = 0
+
+        @fedctl.hookimpl
+        def save_model(self):
+            self.saves += 1
+
+    spec = JobSpec(**job())
+    spec.evaluate.every = 7
+    spec.plugins.append(counter := Counter())
+    assert json.loads((fedctl.run(spec).path / "job.json").read_text())["evaluate"]["every"] == 7
+    assert counter.saves == 5
+
+
+def test_a_job_past_a_limit_is_refused_by_name():
+    repeated = functools.reduce(lambda part, _: [part] * 10, range(20), [])  # 10^20 lists, as YAML's anchors can make
+    assert "10,000,000 values" in problems(job(name=repeated))[""]
+    assert "32 levels" in problems(job(), set={"a." * 20 + "b": repeated})[""]
+    assert "only 100" in problems(job(**{f"key{i}": 1 for i in range(10_000)}))[""]
+    assert "limit is 100" in problems(job(plugins=["x"] * 10**5))["plugins"]
+    assert "64 bytes" in problems(job(clients={"names": ["é" * 33]}))["clients.names"]
+    with open("large.json", "wb") as file:
+        file.truncate(65 << 20)
+    assert "64 MB" in problems("large.json")[""]
+
+
+def test_a_key_repeated_in_a_setting_is_refused():
+    settings = fedctl.parse_settings(['clients={"count": 1, "count": 2}'])
+    assert problems(job(), set=settings) == {"clients.count": "this key is repeated"}
+
+
+OPTIONS = """
+import dataclasses, typing
+if typing.TYPE_CHECKING:
+    from collections.abc import Iterable
+    from decimal import Decimal
+    from pathlib import Path
+
+@dataclasses.dataclass
+class Trainer:
+    steps: Iterable[int]
+    file: Path
+    unused: Decimal | None = None
+    more: list[int] = dataclasses.field(default_factory=lambda: [100])
+
+    def train(self, model, client):
+        model.params["w"] += sum(self.steps) + sum(self.more) + int(self.file.read_text())
+        return model
+"""
+
+
+def test_options_as_people_annotate_them_reach_a_worker():
+    path = write_job(
+        job(1, model="support:Tensors", trainer={"type": "mine:Trainer", "steps": [1, 2], "file": "ten.txt"}),
+        "a/job.json",
+    )
+    lazily = "" if sys.version_info >= (3, 14) else "from __future__ import annotations"
+    Path("a/mine.py").write_text(lazily + OPTIONS)
+    Path("a/ten.txt").write_text("10")
+    assert fedctl.run(path).model.params["w"].item() == 5 * 113
+    assert problems(path, set={"trainer.steps": [1, "2"]}).keys() == {"trainer.steps"}
+
+
+@pytest.mark.parametrize(("hosts", "jobs"), [(torch.float64, torch.float32), (torch.float32, torch.float64)])
+def test_without_workers_a_job_has_a_workers_folder_and_dtype(hosts, jobs, request):
+    path = write_job(job(model="nets:build", trainer="support:AddOne"), "a/job.json")
+    Path("a/size.txt").write_text("3")
+    chosen = "" if jobs is torch.float32 else f"torch.set_default_dtype({jobs})"
+    Path("a/nets.py").write_text(
+        f"import torch\n{chosen}\nbuild = lambda: torch.nn.PReLU(int(open('size.txt').read()))"
+    )
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(hosts)
+    weight = fedctl.run(path).model.params["weight"]
+    assert (weight.dtype, len(weight)) == (jobs, 3)
+    assert torch.get_default_dtype() is hosts
+    assert path.exists()
