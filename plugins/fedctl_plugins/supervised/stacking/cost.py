@@ -15,9 +15,10 @@ _MIB = 1 << 20
 _CPU_WIDTH, _CPU_BYTES = 10, 12 * _MIB
 # On a GPU a step gets a part of the free memory. The rest is for its members' models, coming and going.
 _ACCELERATOR_WIDTH, _ACCELERATOR_PARTS = 128, 8
-# A model this many times too large to stack gains too little from the recorded step to pay for coarser tasks.
-_TOO_LARGE = 2
+# Even one client gains from a recorded step, but a larger step's proof takes seconds and several times its memory.
+_LARGEST_CPU_STEP = 128 * _MIB
 _COMMON_SHARE = 0.25
+_LEAST_RECORDED_SHARE = 0.01  # of all steps. A recording costs as much as some fifty uses of it save.
 _MOST_RECORDED_SIZES = 16
 
 
@@ -33,7 +34,7 @@ def stack_width(nbytes: int, device: torch.device) -> int:
 
 
 def check_size(nbytes: int, device: torch.device) -> None:
-    if nbytes > _TOO_LARGE * _limits(device)[1]:
+    if nbytes > (_LARGEST_CPU_STEP if device.type == "cpu" else 2 * _limits(device)[1]):
         raise UnstackableError(f"a step works on {nbytes / _MIB:.0f} MiB or more, so stacking would not be faster")
 
 
@@ -48,8 +49,8 @@ def _limits(device: torch.device) -> tuple[int, int]:
 class ShortBatches:
     """What to do with batches shorter than `batch_size`, given that each new shape takes a recording.
 
-    A size that many clients end on is stacked. A rarer one runs for one client at a time: recorded if the job has few
-    such sizes, and otherwise through ordinary autograd.
+    A size that many clients end on is stacked. A rarer one runs for one client at a time: recorded if it comes up
+    often and the job has few such sizes, and otherwise through ordinary autograd.
     """
 
     def __init__(self, shard_sizes: NDArray[np.int64] | Sequence[int], batch_size: int) -> None:
@@ -61,6 +62,7 @@ class ShortBatches:
                 ends[size % batch_size] += count
                 steps += count * -(-size // batch_size)
         self.stacked = {size for size, count in ends.items() if count >= _COMMON_SHARE * ends.total()}
-        self.recorded = set(ends) if len(ends) <= _MOST_RECORDED_SIZES else self.stacked
+        frequent = {size for size, count in ends.items() if count >= _LEAST_RECORDED_SHARE * steps}
+        self.recorded = self.stacked | frequent if len(frequent) <= _MOST_RECORDED_SIZES else self.stacked
         unrecorded = sum(count for size, count in ends.items() if size and size not in self.recorded)
         self.unrecorded_share = unrecorded / max(1, steps)

@@ -23,9 +23,9 @@ def _rule(op: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return partial(RULES.setdefault, op)
 
 
-def _as_channels(x: Tensor) -> Tensor:
+def _as_channels(x: Tensor, last: bool = True) -> Tensor:
     """(members, batch, channels, ...) to (batch, members * channels, ...), channels last: CPU kernels want it so."""
-    if x.dim() != 5:
+    if x.dim() != 5 or not last:
         return x.transpose(0, 1).flatten(1, 2).contiguous()
     members, batch, channels, height, width = x.shape
     packed = x.permute(1, 3, 4, 0, 2).contiguous()
@@ -51,20 +51,24 @@ def _part_gradients(members: int, gradients: tuple[Tensor | None, ...], mask: li
     return _from_channels(members, x), _part(members, weight), _part(members, bias)
 
 
+def _is_light(weight: Tensor, x: Tensor) -> bool:
+    """A convolution with its channels last has to rearrange its weights, which pays only if the images are larger."""
+    return weight.numel() <= 2 * x.numel()
+
+
 @_rule(aten.convolution.default)
 def _convolution(members: int, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
     *geometry, groups = options
-    out = aten.convolution(_as_channels(x), _join(weight), _join(bias), *geometry, groups * members)
-    return _from_channels(members, out)
+    images = _as_channels(x, _is_light(weight, x))
+    return _from_channels(members, aten.convolution(images, _join(weight), _join(bias), *geometry, groups * members))
 
 
 @_rule(aten.convolution_backward.default)
 def _convolution_backward(members: int, grad: Tensor, x: Tensor, weight: Tensor, bias_shape: Any, *options: Any) -> Any:
     *geometry, groups, mask = options
     bias_shape = bias_shape and [bias_shape[0] * members]
-    gradients = aten.convolution_backward(
-        _as_channels(grad), _as_channels(x), _join(weight), bias_shape, *geometry, groups * members, mask
-    )
+    images = [_as_channels(tensor, _is_light(weight, x)) for tensor in (grad, x)]
+    gradients = aten.convolution_backward(*images, _join(weight), bias_shape, *geometry, groups * members, mask)
     return _part_gradients(members, gradients, mask)
 
 
@@ -84,8 +88,21 @@ for _op in (
     aten.avg_pool2d_backward.default,
     aten._adaptive_avg_pool2d.default,
     aten._adaptive_avg_pool2d_backward.default,
+    aten.adaptive_max_pool2d.default,
+    aten.adaptive_max_pool2d_backward.default,
+    aten.upsample_nearest2d.default,
+    aten.upsample_bilinear2d.default,
 ):
     RULES[_op] = partial(_per_channel, _op)
+
+
+def _upsample_backward(op: Any, members: int, grad: Tensor, size: Any, shape: list[int], *options: Any) -> Any:
+    batch, channels, *area = shape
+    return _from_channels(members, op(_as_channels(grad), size, [batch, members * channels, *area], *options))
+
+
+for _op in (aten.upsample_nearest2d_backward.default, aten.upsample_bilinear2d_backward.default):
+    RULES[_op] = partial(_upsample_backward, _op)
 
 
 @_rule(aten.native_batch_norm.default)
@@ -94,13 +111,15 @@ def _batch_norm(
 ) -> Any:
     # Training updates the running statistics in place, so they must not be copies.
     running = substitute((mean, var), Tensor, (lambda stat: stat.view(-1)) if training else _join)
-    out, *saved = aten.native_batch_norm(_as_channels(x), _join(weight), _join(bias), *running, training, *rest)
+    images = _as_channels(x, x.shape[1] > 1)  # instance normalisation comes as a batch of one, with its channels first
+    out, *saved = aten.native_batch_norm(images, _join(weight), _join(bias), *running, training, *rest)
     return _from_channels(members, out), *(_part(members, stat) for stat in saved)
 
 
 @_rule(aten.native_batch_norm_backward.default)
 def _batch_norm_backward(members: int, grad: Tensor, x: Tensor, *rest: Any) -> Any:
-    gradients = aten.native_batch_norm_backward(_as_channels(grad), _as_channels(x), *substitute(rest, Tensor, _join))
+    images = [_as_channels(tensor, x.shape[1] > 1) for tensor in (grad, x)]
+    gradients = aten.native_batch_norm_backward(*images, *substitute(rest, Tensor, _join))
     return _part_gradients(members, gradients, rest[-1])
 
 

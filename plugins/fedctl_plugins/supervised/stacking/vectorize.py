@@ -20,7 +20,7 @@ aten = torch.ops.aten
 _RESHAPES = {aten.view.default, aten._unsafe_view.default}
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 _VIEWS_FOR_VMAP = {aten.unsafe_split.Tensor: aten.split.Tensor, aten.alias.default: aten.detach.default}
-_PAY_FOR_ONE_MEMBER = ("convolution", "batch_norm", "group_norm", "embedding")
+_PAY_FOR_ONE_MEMBER = ("convolution", "batch_norm", "group_norm", "upsample", "embedding")
 _TAKE_ANY_LAYOUT = {aten.mm, aten.addmm, aten.bmm, aten.sum, aten.mean, aten.copy_}
 
 
