@@ -13,8 +13,8 @@ from fedctl.document import apply_settings, copied
 from fedctl.embedding.job import Job, current_job
 from fedctl.errors import JobError
 from fedctl.events import Event
+from fedctl.failures import CRASHED
 from fedctl.hookspecs import hookimpl
-from fedctl.jobrun import CRASHED
 from fedctl.plan import make_plan
 from fedctl.testing.trials import SMALL_JOB, Bench, CheckError, Trace, run_checks
 

@@ -14,6 +14,7 @@ from fedctl import FLModel, Params, Registry, Role, WeightedMean, hookimpl
 
 _CPU_BLOCK = 1 << 17  # elements, so that a block stays in the cache
 _ACCELERATOR_BLOCK = 1 << 25
+_FEW_ROWS = 16
 
 
 def mean() -> WeightedMean:
@@ -113,17 +114,25 @@ def _trimmed_mean(models: Sequence[Params], cut: int) -> Params:
             continue
         for stretch, block in _blocks(flats):
             # Dividing first cannot overflow.
-            out.view(out.dtype.to_real())[stretch] = (_sorted_columns(block)[:, cut : cut + kept] / kept).sum(dim=1)
+            out.view(out.dtype.to_real())[stretch] = (_sorted_rows(block)[cut : cut + kept] / kept).sum(dim=0)
     return combined
 
 
-def _sorted_columns(block: Tensor) -> Tensor:
-    """A row for each column."""
+def _sorted_rows(block: Tensor) -> Tensor:
+    """Sorts each column. The block may be changed."""
     if not block.is_cpu:
-        return block.T.sort().values
-    rows = block.numpy().T.copy()
-    rows.sort()  # NumPy's sort is vectorised, and PyTorch's is not
-    return torch.from_numpy(rows)
+        return block.sort(dim=0).values
+    if len(block) > _FEW_ROWS:
+        columns = block.numpy().T.copy()
+        columns.sort()  # NumPy's sort is vectorised, and PyTorch's is not
+        return torch.from_numpy(columns).T
+    # A call for each short column would cost more than its sorting. Swapping neighbouring rows sorts all at once.
+    for phase in range(len(block)):
+        upper, lower = block[phase % 2 : -1 : 2], block[phase % 2 + 1 :: 2]
+        smaller = torch.minimum(upper, lower)
+        torch.maximum(upper, lower, out=lower)
+        upper.copy_(smaller)
+    return block
 
 
 def _squared_distances(models: Sequence[Params]) -> Tensor:

@@ -15,6 +15,7 @@ from fedctl import Client, Plan, Problem, Registry, hookimpl
 
 Tensors = dict[str, Tensor]
 _BLOCK = 256  # int8 values that share a scale
+_PIECE = 1024 * _BLOCK  # worked on at once, so that the steps in between stay in the cache
 
 
 @dataclass
@@ -34,11 +35,8 @@ class Quantize:
         for name, tensor in _changes(tensors):
             if self.dtype == "bf16":
                 encoded[name] = tensor.bfloat16()
-                continue
-            blocks = _in_blocks(tensor.float())
-            scales = (blocks.abs().amax(dim=1) / 127).clamp_min_(torch.finfo(torch.float32).tiny)
-            encoded[name] = (blocks / scales[:, None]).round_().view(-1)[: len(tensor)].to(torch.int8)
-            encoded[f"{name}.scales"] = scales
+            else:
+                encoded[name], encoded[f"{name}.scales"] = _to_int8(tensor)
         return encoded
 
     def decode(self, tensors: Tensors, max_size: int) -> Tensors:
@@ -48,17 +46,17 @@ class Quantize:
                 continue
             if codes.dim() != 1 or len(codes) > max_size:
                 raise ValueError("quantize: the values do not fit the model")
-            decoded[name] = codes.float()
-            if self.dtype == "int8":
-                blocks, scales = _in_blocks(decoded[name]), decoded.pop(f"{name}.scales", None)
-                if scales is None or scales.dtype is not torch.float32 or scales.shape != (len(blocks),):
-                    raise ValueError("quantize: the scales do not fit the values")
-                decoded[name] = blocks.mul_(scales[:, None]).view(-1)[: len(codes)]
+            if self.dtype == "bf16":
+                decoded[name] = codes.float()
+                continue
+            blocks, scales = _in_blocks(codes), decoded.pop(f"{name}.scales", None)
+            if scales is None or scales.dtype is not torch.float32 or scales.shape != (len(blocks),):
+                raise ValueError("quantize: the scales do not fit the values")
+            decoded[name] = blocks.float().mul_(scales[:, None]).view(-1)[: len(codes)]
         return decoded
 
     def check_job(self, plan: Plan) -> Iterator[Problem]:
-        targets = [stage.target for stage in plan.workload.filters]
-        if any(target in (Quantize, TopK) for target in targets[targets.index(type(self)) + 1 :]):
+        if _is_followed_by(plan, Quantize, (Quantize, TopK)):
             yield Problem("filters", "quantize goes once, and after top_k, which needs the values as they are")
 
 
@@ -78,8 +76,8 @@ class TopK:
         encoded = dict(tensors)
         for name, tensor in _changes(tensors):
             size = len(tensor)
-            places = _largest(tensor.abs(), math.ceil(round(self.fraction * size, 9)))
-            encoded[name], encoded[f"{name}.size"] = tensor[places], torch.tensor(size)
+            places = _largest(tensor, math.ceil(round(self.fraction * size, 9)))
+            encoded[name], encoded[f"{name}.size"] = tensor.index_select(0, places), torch.tensor(size)
             if 32 * len(places) < size < 2**31:
                 encoded[f"{name}.places"] = places.int()
             else:  # a bit for each weight is shorter
@@ -103,6 +101,15 @@ class TopK:
             decoded[name] = values.new_zeros(int(size)).index_copy_(0, indices.to(values.device), values)
         return decoded
 
+    def check_job(self, plan: Plan) -> Iterator[Problem]:
+        if _is_followed_by(plan, TopK, (TopK,)):
+            yield Problem("filters", "top_k goes once")
+
+
+def _is_followed_by(plan: Plan, first: type, others: tuple[type, ...]) -> bool:
+    targets = [stage.target for stage in plan.workload.filters]
+    return first in targets and any(target in others for target in targets[targets.index(first) + 1 :])
+
 
 def _changes(tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
     """The values, without what an earlier filter added to describe them."""
@@ -113,14 +120,25 @@ def _in_blocks(flat: Tensor) -> Tensor:
     return (F.pad(flat, (0, -len(flat) % _BLOCK)) if len(flat) % _BLOCK else flat).view(-1, _BLOCK)
 
 
-def _largest(sizes: Tensor, count: int) -> Tensor:
-    """The places of the largest values, in rising order. Ties go to the first."""
-    if not sizes.is_cpu or not count:
-        return sizes.topk(count, sorted=False).indices.sort().values
-    values = sizes.numpy()  # NumPy's selection is vectorised, and PyTorch's is not
-    least = np.partition(values, -count)[-count]
-    chosen = values > least
-    chosen[np.flatnonzero(values == least)[: count - np.count_nonzero(chosen)]] = True
+def _to_int8(flat: Tensor) -> tuple[Tensor, Tensor]:
+    codes, scales = torch.empty_like(flat, dtype=torch.int8), []
+    for piece, own_codes in zip(flat.split(_PIECE), codes.split(_PIECE), strict=True):
+        blocks = _in_blocks(piece.float())
+        scales.append((blocks.abs().amax(dim=1) / 127).clamp_min_(torch.finfo(torch.float32).tiny))
+        own_codes.copy_((blocks / scales[-1][:, None]).round_().view(-1)[: len(piece)])
+    return codes, torch.cat(scales)
+
+
+def _largest(flat: Tensor, count: int) -> Tensor:
+    """The places of the values that are largest in size, in rising order. Ties go to the first."""
+    if not flat.is_cpu or not count:
+        return flat.abs().topk(count, sorted=False).indices.sort().values
+    values = flat.numpy()  # NumPy's selection is vectorised, and PyTorch's is not
+    sizes = np.abs(values)
+    sizes.partition(-count)
+    least = sizes[-count]
+    chosen = np.abs(values, out=sizes) > least
+    chosen[np.flatnonzero(sizes == least)[: count - np.count_nonzero(chosen)]] = True
     return torch.from_numpy(np.flatnonzero(chosen))
 
 

@@ -15,14 +15,14 @@ class Rota:
     def __init__(self, swarm: Swarm, names: Sequence[str], lockstep: bool) -> None:
         self._swarm, self._lockstep = swarm, lockstep
         self._ranks = {name: rank for rank, name in enumerate(names)}
-        self._down: dict[int, None] = swarm.state.setdefault("down", {})
+        self._lost: dict[int, bool] = swarm.state.setdefault("lost", {})  # False for an agent that had no data
         self._free: list[int] = []
         self._resting: set[int] = set()
 
     @property
     def answering(self) -> list[str]:
         """The agents that were neither lost nor away in their latest turn."""
-        return [name for name, rank in self._ranks.items() if rank not in self._down]
+        return [name for name, rank in self._ranks.items() if not self._lost.get(rank)]
 
     def turns(self, available: Collection[str], busy: Collection[str]) -> Iterator[list[int]]:
         """Once for each turn: the ranks to set going. Pass the next result to ``end_turn`` before taking more."""
@@ -38,10 +38,9 @@ class Rota:
 
     def end_turn(self, result: FLModel) -> None:
         rank, trained = self._ranks[str(result.client)], result.params if has_update(result) else None
-        self._down.pop(rank, None)
-        if result.error is not None:
-            self._down[rank] = None
+        self._lost.pop(rank, None)
         if trained is None:
+            self._lost[rank] = result.error is not None
             self._resting.add(rank)
         self._free = self._swarm.end_turn(rank, trained)
 
@@ -50,7 +49,7 @@ class Rota:
         self._free = [rank for name, rank in idle.items() if name in available]
         self._resting = {rank for name, rank in idle.items() if name not in available}
         for rank in sorted(self._resting):
-            self._down[rank] = None
+            self._lost.setdefault(rank, True)  # one that had no data may only be resting
             self._free += self._swarm.end_turn(rank, None)
 
     def _next(self, running: int) -> list[int]:

@@ -34,6 +34,12 @@ def test_a_hundred_models_over_several_blocks():
     np.testing.assert_array_equal(combine(Krum(20), rows), rows[np.argmin(scores)])
 
 
+def test_every_small_number_of_models():
+    rows = np.random.default_rng(0).normal(size=(20, 3000)).astype(np.float32)
+    for count in range(1, 21):
+        np.testing.assert_allclose(combine(Median(), rows[:count]), np.median(rows[:count], axis=0), atol=1e-6)
+
+
 @pytest.mark.parametrize("aggregator", [Median, TrimmedMean, lambda: Krum(1)])
 def test_an_enormous_first_model_with_an_enormous_weight_changes_nothing(aggregator):
     rows = [[3e38, -3e38], [1000.01, 1], [1000.02, 1], [1000.03, 1], [1000.0, 1], [1000.04, 1], [1000.02, 1]]

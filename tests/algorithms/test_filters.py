@@ -33,6 +33,12 @@ def test_quantizing_is_within_half_a_step_of_each_blocks_own_scale():
     assert torch.equal(arriving([Quantize("bf16")]), CHANGE.bfloat16().float())
 
 
+def test_a_large_update_is_quantized_to_its_last_weight():
+    change, quantize = CHANGE.repeat(601), Quantize()
+    decoded = quantize.decode(quantize.encode({"w": change}, None), len(change))["w"]
+    assert (decoded - change).abs().max() <= change.abs().max() / 253
+
+
 @pytest.mark.parametrize("fraction", [0.001, 0.01, 0.07, 1])
 def test_top_k_keeps_the_largest(fraction):
     places = CHANGE.abs().topk(round(fraction * SIZE)).indices
@@ -132,7 +138,8 @@ def test_events_count_the_bytes_that_travel(filters, nbytes):
     assert {event["bytes"] for event in events(result.path, "result_received")} == {nbytes}
 
 
-def test_quantize_before_top_k_is_refused():
+def test_an_order_that_cannot_work_is_refused():
+    assert "once" in problems(digits_job(filters=["top_k", "top_k"]))["filters"]
     assert "after top_k" in problems(digits_job(filters=["quantize", "top_k"]))["filters"]
 
 

@@ -87,7 +87,7 @@ def test_changes_are_clipped_as_a_whole_and_count_equally():
 
 
 def test_noise_is_gaussian_and_the_same_size_however_many_reply():
-    workflow = private({"clip_norm": 3, "noise_multiplier": 2, "seed": 0}, num_clients=2, num_rounds=12)
+    workflow = private({"clip_norm": 3, "noise_multiplier": 2, "seed": 1}, num_clients=2, num_rounds=12)
     model = {"type": nn.Linear, "in_features": 300, "out_features": 300}
     spec = job(workflow=workflow, clients={"count": 50}, model=model, trainer=trainer(unchanged))
     fedctl.run(spec, plugins=[saved := Saved(), sent := Sent()])
@@ -108,6 +108,15 @@ def test_sampling_is_poisson_and_no_seed_reaches_it_or_the_noise():
     assert runs[0][0] != runs[1][0] and runs[0][1] != runs[1][1]
     sizes = [size for _, tasks in runs for size in Counter(round_ for round_, _ in tasks).values()]
     assert np.mean(sizes) == pytest.approx(10, abs=1) and np.var(sizes) == pytest.approx(5, abs=3)  # six sigma
+    turns = Counter(client for _, tasks in runs for _, client in tasks)
+    assert list(turns.values()) == pytest.approx([100] * 20, abs=45)
+
+
+def test_each_client_of_a_large_population_is_drawn_alike():
+    workflow = private({"seed": 0, "delta": 1e-7}, num_clients=100, num_rounds=10)
+    fedctl.run(job(workflow=workflow, clients={"count": 10**6}, trainer=trainer(unchanged)), plugins=[sent := Sent()])
+    tenths = np.bincount([(int(client[5:]) - 1) // 10**5 for _, client in sent.tasks])
+    assert tenths.tolist() == pytest.approx([100] * 10, abs=35)
 
 
 def test_a_seeded_run_resumes_exactly_and_claims_no_privacy():

@@ -5,7 +5,7 @@ import json
 import pytest
 import safetensors.torch
 import torch
-from algorithms_kit import assert_resumes_exactly, problems
+from algorithms_kit import assert_resumes_exactly
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -149,7 +149,3 @@ def test_cross_site_says_who_is_missing():
     table = json.loads((result.path / "cross_site.json").read_text())
     assert list(table["sites"]) == list(table["global"]) == ["site-1", "site-3"]
     assert any("site-2" in event["message"] for event in events(result.path, "log"))
-
-
-def test_cross_site_refuses_a_name_that_no_model_file_can_have():
-    assert "clients.names" in problems(job(workflow="cross_site", clients={"names": ["a" * 65, "b"]}))

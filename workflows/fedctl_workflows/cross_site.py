@@ -1,14 +1,13 @@
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import NonNegativeFloat, PositiveInt
 from pydantic_core import to_json
 
-from fedctl import FLModel, JobError, MetricsMean, ModelController, Params, Plan, Problem, WeightedMean
+from fedctl import FLModel, JobError, MetricsMean, ModelController, Params, WeightedMean
+from fedctl_plugins.replies import has_update
 
 Scores = dict[str, dict[str, Any]]  # by the site that did the scoring
-_MAX_NAME_BYTES = 64
 
 
 @dataclass(eq=False)
@@ -29,23 +28,23 @@ class CrossSite(ModelController):
     def run(self) -> None:
         model = self.load_model()
         for number in self.rounds(self.num_rounds):
-            mean, is_last = WeightedMean(), number == self.num_rounds - 1
-            results = self.send_model_and_wait(data=model, timeout=self.timeout, aggregator=None if is_last else mean)
-            trained = {str(r.client): r for r in results if r.params is not None and r.num_samples}
+            mean, sites, is_last = WeightedMean(), self.sample_clients(), number == self.num_rounds - 1
+            # Only the last round's models are kept; the others are folded in as they come.
+            results = self.send_model_and_wait("train", model, sites, None, self.timeout, None if is_last else mean)
+            trained = {str(result.client): result for result in results if is_last and has_update(result)}
             for site, result in trained.items():
                 mean.add(result)
                 self.save_model(FLModel(params=result.params), site)
-            model.params, model.metrics = mean.result().params or model.params, None
-            if is_last:
-                model.metrics = self._compare({site: r.params for site, r in trained.items()}, model.params)
+            model.params = mean.result().params or model.params
+            model.metrics = self._compare(trained, model.params) if is_last else None
             self.save_model(model)
 
-    def _compare(self, models: dict[str, Params], combined: Params) -> dict[str, float]:
+    def _compare(self, models: dict[str, FLModel], combined: Params) -> dict[str, float]:
         if not models:
             raise JobError("no site returned a model to score: each failed, was lost or had no data")
         if absent := [site for site in self.clients.names if site not in models]:
             self.warning(f"no model came from {absent}")
-        table = {site: self._scores(models[site]) for site in self.clients.names if site in models}
+        table = {site: self._scores(models[site].params) for site in self.clients.names if site in models}
         overall = self._scores(combined)
         document = to_json({"sites": table, "global": overall}, indent=2, inf_nan_mode="null")
         (self.run_directory / "cross_site.json").write_bytes(document + b"\n")
@@ -66,8 +65,3 @@ class CrossSite(ModelController):
             for site in self.clients.names
             if (result := results.get(site)) is not None and result.num_samples
         }
-
-    def check_job(self, plan: Plan) -> Iterator[Problem]:
-        for name in plan.spec.clients.names or ():
-            if len(name.encode()) > _MAX_NAME_BYTES:
-                yield Problem("clients.names", f"{name!r} will name a model's file, so keep it to 64 bytes")

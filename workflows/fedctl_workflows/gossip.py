@@ -74,8 +74,6 @@ class Gossip(ModelController):
 
     def check_job(self, plan: Plan) -> Iterator[Problem]:
         names = plan.workload.names
-        if long := next((name for name in plan.spec.clients.names or () if len(name.encode()) > 64), None):
-            yield Problem("clients.names", f"{long!r} is over 64 bytes, too long to name its agent's model")
         try:
             graph = self._graph(names)
         except ValueError as error:

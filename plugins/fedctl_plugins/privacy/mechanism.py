@@ -44,9 +44,13 @@ class Mechanism:
 
     def sample_clients(self) -> list[str]:
         """Each client independently, whether it can be reached or not. There may be none."""
-        names = self._workflow.clients.names
-        drawn = uniform(self._entropy("sampling"), len(names)) < self._ledger.sampling_rate
-        return [names[index] for index in drawn.nonzero().flatten().tolist()]
+        names, rate, entropy = self._workflow.clients.names, self._ledger.sampling_rate, self._entropy("sampling")
+        chosen = torch.tensor([-1.0], dtype=torch.float64)
+        # The gaps between those drawn are geometric, so the cost follows their number and not the population's.
+        while chosen[-1] < len(names):
+            gaps = uniform(entropy, self._expected_clients + 16).log_() / chosen.new_tensor(-rate).log1p()
+            chosen = torch.cat([chosen, chosen[-1] + (gaps.floor_() + 1).cumsum(0)])
+        return [names[int(index)] for index in chosen[1:].tolist() if index < len(names)]
 
     def aggregator(self, params: Params) -> "NoisyMean":
         return NoisyMean(params, self._clip_norm, self._release)
@@ -55,7 +59,7 @@ class Mechanism:
         """Turn the sum into a noisy mean, in place, and return what may be said of it."""
         self._ledger.charge(self._workflow.current_round)
         entropy, deviation = self._entropy("noise"), self._ledger.noise_multiplier * self._clip_norm
-        for piece in (piece for flat in total for piece in flat.split(_PIECE)):
+        for piece in total:
             noise = torch.special.ndtri(uniform(entropy, len(piece)).to(piece.device))
             # Dividing by the number that replied would reveal it.
             piece.copy_(noise.mul_(deviation).add_(piece).div_(self._expected_clients))
@@ -77,21 +81,24 @@ class NoisyMean:
 
     def __init__(self, params: Params, clip_norm: float, release: Callable[[list[Tensor]], dict[str, Any]]) -> None:
         self._start, self._clip_norm, self._release = params.widened(), clip_norm, release
-        self._total = [torch.zeros_like(flat) for flat in self._start.real_weights()]
+        self._total = self._start.zeros_like()
 
     def add(self, result: FLModel) -> None:
         if result.params is None or result.num_samples == 0:
             return
-        changes = [new - old for new, old in zip(result.params.real_weights(), self._start.real_weights(), strict=True)]
-        pieces = (piece for change in changes for piece in change.split(_PIECE))
-        norm = math.hypot(*(float(torch.linalg.vector_norm(piece, dtype=torch.float64)) for piece in pieces))
+        # In pieces, and subtracting twice, because a whole change would not stay in the cache.
+        pairs = list(zip(_pieces(result.params), _pieces(self._start), strict=True))
+        changes = ((new - old).double() for new, old in pairs)
+        norm = math.sqrt(sum(change.dot(change) for change in changes))
         if math.isfinite(norm):
-            for total, change in zip(self._total, changes, strict=True):
-                total.add_(change, alpha=self._clip_norm / max(norm, self._clip_norm))
+            for total, (new, old) in zip(_pieces(self._total, writable=True), pairs, strict=True):
+                total.add_(new - old, alpha=self._clip_norm / max(norm, self._clip_norm))
 
     def result(self) -> FLModel:
-        """Call it once: each call is a release."""
-        metrics, delta = self._release(self._total), self._start.zeros_like()
-        for flat, change in zip(delta.real_weights(writable=True), self._total, strict=True):
-            flat.copy_(change)
-        return FLModel(ParamsType.DIFF, delta, metrics=metrics)
+        """The step to the next model. Call it once: each call is a release."""
+        metrics = self._release(_pieces(self._total, writable=True))
+        return FLModel(ParamsType.DIFF, self._total, metrics=metrics)
+
+
+def _pieces(params: Params, writable: bool = False) -> list[Tensor]:
+    return [piece for flat in params.real_weights(writable) for piece in flat.split(_PIECE)]
