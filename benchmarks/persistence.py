@@ -1,12 +1,14 @@
 """Times checkpoints, resume and `fedctl report`, each at one size and at ten times that size.
 
-Every job runs in a forked process of its own, so that its peak memory is its own.
+Every job runs in a forked process of its own, and the memory is what it adds to the peak of that one, the controller.
+No trainer here trains, so nothing hides the cost of storing.
 """
 
 import argparse
 import json
 import multiprocessing
 import resource
+import shutil
 import statistics
 import tempfile
 import time
@@ -27,7 +29,7 @@ class Idle:
 
 
 class Remembers:
-    """Keeps a counter and 16 kB for each client, and trains nothing, so no work hides the cost of storing them."""
+    """Keeps a counter and 16 kB for each client."""
 
     def train(self, model, client):
         client.state["turns"] = client.state.get("turns", 0) + 1
@@ -70,8 +72,8 @@ def describe_run(spec, run, settings=None):
     disk = sum(path.stat().st_size for path in (run / "checkpoint").iterdir())
     return (
         f"{seconds:.1f} s, {(ends[-1] - ends[-1 - late]) / late * 1e3:.2f} ms a round, +{megabytes:.0f} MB; "
-        f"{len(writes)} checkpoints, median {statistics.median(writes) * 1e3:.0f} ms, "
-        f"{sum(writes) / seconds:.1%} of the run; {disk / 1e6:.1f} MB on disk"
+        f"checkpoints: {len(writes)}, median {statistics.median(writes) * 1e3:.0f} ms, "
+        f"in all {sum(writes) / seconds:.1%} of the run, {disk / 1e6:.1f} MB on disk"
     )
 
 
@@ -92,6 +94,10 @@ def clients(scratch):
         yield f"{label}, resume", describe_call(resume, run, spec)
 
 
+def interval(scratch):
+    yield "10,000 stateful clients, past the interval", describe_run(job(10_000, 100, 3000, trainer=Remembers), scratch)
+
+
 def tensors(scratch):
     for count in (1000, 10_000):
         label, spec = f"{count:,} tensors", job(2, 2, 10, model={"type": many_tensors, "count": count})
@@ -108,11 +114,20 @@ def history(scratch):
         yield f"{label}, report", describe_call(write_report, [run], scratch / "report.html")
 
 
+def reports(scratch):
+    measured(fedctl.run, job(100, 10, 200, executor={"type": "local", "workers": 0}), run := scratch / "run")
+    runs = [shutil.copytree(run, scratch / str(number)) for number in range(200)]
+    for count in (20, 200):
+        yield f"{count} runs of 2,000 tasks, report", describe_call(write_report, runs[:count], scratch / "report.html")
+
+
 if __name__ == "__main__":
-    groups = {group.__name__: group for group in (clients, tensors, history)}
+    groups = {group.__name__: group for group in (clients, interval, tensors, history, reports)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--groups", nargs="+", choices=groups, default=list(groups))
-    for name in parser.parse_args().groups:
+    chosen = parser.parse_args().groups
+    print("| Case | Result |\n|---|---|")
+    for name in chosen:
         with tempfile.TemporaryDirectory() as folder:
             for row in groups[name](Path(folder)):
                 print(f"| {' | '.join(row)} |", flush=True)

@@ -111,7 +111,7 @@ def capture(session: Session, document: Mapping[str, Any] | None) -> Capture:
         "wall_clock": scheduler.executor.wall_clock,
         "lanes": scheduler.rule.lanes,
         "conditions": scheduler.conditions.capture(),
-        "tally": dict(vars(exchange.tally)),
+        "tally": dataclasses.asdict(exchange.tally),
         "needed": {number: batch.needed for number, batch in exchange.batches.items()},
         "unread": [(task, result.snapshot()) for task, result in exchange.unread],
     }
@@ -147,7 +147,7 @@ def restore(session: Session, checkpoint: Checkpoint) -> None:
             shelf.restore(FLModel.from_value(model), name)
         shelf.for_disk = saved.for_disk
         shelf.best = None if saved.best_model is None else FLModel.from_value(saved.best_model)
-        progress.goals.best, progress.goals.seen = saved.best and dict(saved.best), saved.seen
+        progress.goals.best, progress.goals.seen = dict(saved.best) if saved.best else None, saved.seen
         exchange.tally = saved.tally
         exchange.unread.extend((InFlight(**dict(t), model=FLModel()), FLModel.from_value(r)) for t, r in saved.unread)
         exchange.batches = {number: Batch(needed, None) for number, needed in saved.needed.items()}

@@ -87,6 +87,8 @@ class Contents(Head):
             raise ValueError("a task is never due")
         if not self.for_disk <= {name for name, _ in self.saved}:
             raise ValueError("for_disk names a model that was not saved")
+        if not isinstance(dict(self.saved).get(None, {}).get("metrics") or {}, dict):
+            raise ValueError("the saved model's metrics are not a dict")
         if self.task_counts.dtype != torch.int64 or self.task_counts.dim() != 2:
             raise ValueError("task_counts is not a table of integers")
         np.random.default_rng(0).bit_generator.state = self.rng

@@ -18,9 +18,7 @@ from fedctl.document import apply_settings
 from fedctl.errors import JobCancelledError, JobError, Problem, SpecError
 from fedctl.events import EventLog
 from fedctl.executor import ExecutorContext
-from fedctl.failures import CRASHED as CRASHED
 from fedctl.failures import Cancelled, failure_of, first_of
-from fedctl.failures import release_frames as release_frames
 from fedctl.hoststate import single_threaded
 from fedctl.local.process import WorkerProcess, usable_cores
 from fedctl.model import FLModel

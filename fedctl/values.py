@@ -4,7 +4,7 @@ They are JSON values, tuples, dicts with integer keys, tensors and ``Params``. N
 """
 
 import json
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -33,7 +33,7 @@ _AS_PAIRS = "j"  # ends the name of a complex tensor that is stored as pairs of 
 def freeze(value: Any, where: str, arrays: bool = False, depth: int = 0) -> Any:
     """A deep copy that later changes cannot reach. Raises TypeError naming the key of anything that cannot be kept.
 
-    With ``arrays``, a NumPy array is taken as a tensor.
+    ``arrays`` is for messages, which are only read: it takes a NumPy array as a tensor, and any mapping or tuple.
     """
     if type(value) in _SCALARS:
         return value
@@ -41,6 +41,8 @@ def freeze(value: Any, where: str, arrays: bool = False, depth: int = 0) -> Any:
         raise TypeError(f"{where[:100]} holds itself, or is nested more than {MAX_DEPTH} deep, which is the limit")
     if isinstance(value, Params):
         return value.snapshot().forget_unrounded()
+    if not arrays and (isinstance(value, defaultdict) or hasattr(value, "_fields")):
+        raise TypeError(f"{where} is a {type(value).__name__}, which would not come back as one; use a plain dict")
     if isinstance(value, Mapping):
         entries = {
             key if type(key) is str else _key(key, where): item
@@ -151,7 +153,7 @@ class Decoder:
             case {"tuple": items}:
                 return tuple(self.decode(item) for item in items)
             case {"dict": pairs}:
-                return {key: self.decode(item) for key, item in pairs}
+                return {key if type(key) is str else _key(key, "a dict"): self.decode(item) for key, item in pairs}
             case {"counter": pairs}:
                 return Counter(self.decode({"dict": pairs}))
             case {"tensor": number}:
@@ -162,7 +164,7 @@ class Decoder:
                 layout = self.layouts[number]
                 store = self.store(first, layout.wide_groups if wide else layout.groups)
                 fixed = self.store(first_fixed, layout.fixed_groups) if layout.fixed_groups else None
-                return Params.assemble(layout, store, fixed, ends and self.ends(ends, store))
+                return Params.assemble(layout, store, fixed, None if ends is None else self.ends(ends, store))
             case dict():
                 raise ValueError(f"unknown tag {list(value)}")
         return value
@@ -174,7 +176,7 @@ class Decoder:
 
     def ends(self, value: Any, store: Store) -> Ends:
         mass, *sides = self.decode(value)
-        return Ends(mass, *([tensor.to(store.flats[0].device) for tensor in side] for side in sides))
+        return Ends(float(mass), *([tensor.to(store.flats[0].device) for tensor in side] for side in sides))
 
     def store(self, first: int, groups: tuple[Group, ...]) -> Store:
         if (first, groups) not in self.stores:

@@ -154,6 +154,9 @@ def test_refusals(monkeypatch):
     path = fedctl.run(job()).path
     with pytest.raises(fedctl.SpecError, match="is not an HTML page"):
         write_report([path], path / "history.jsonl")
+    (path / "job.json").write_text('{"format_version": 2}')
+    with pytest.raises(fedctl.SpecError, match="has format 2"):
+        page_of(path)
     (path / "job.json").write_text("[1")
     with pytest.raises(fedctl.SpecError, match="cannot read the run"):
         page_of(path)

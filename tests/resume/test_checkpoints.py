@@ -3,6 +3,7 @@ import os
 import pickle
 import resource
 import shutil
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -276,26 +277,38 @@ def test_disk_use_is_bounded_and_tasks_share_their_model():
     assert [path.stat().st_size // size for path in checkpoints(run)] == [2, 2]
 
 
-def test_a_slow_disk_stretches_the_interval_to_keep_the_cost_under_5_percent(monkeypatch):
-    """On a clock where a round takes a second, and storing takes five."""
+def writes_on_a_scripted_clock(monkeypatch, rounds, round_seconds, write_seconds):
     clock, writes, write = [0.0], [], checkpoint.Checkpointer._write
 
     class Ticks:
         @fedctl.hookimpl
         def save_model(self):
-            clock[0] += 1
+            for thread in threading.enumerate():
+                if thread.name == "fedctl-checkpoint":
+                    thread.join()
+            clock[0] += round_seconds
 
     def write_slowly(self, capture):
         writes.append(clock[0])
-        return write(self, capture)._replace(seconds=5.0)
+        return write(self, capture)._replace(seconds=write_seconds)
 
     monkeypatch.setattr(
         checkpoint, "time", type("Clock", (), dict.fromkeys(["monotonic", "thread_time"], lambda: clock[0]))
     )
     monkeypatch.setattr(checkpoint.Checkpointer, "_write", write_slowly)
-    fedctl.run(toy_job(num_rounds=600, checkpoint={}), "run", plugins=[Ticks()])
+    fedctl.run(toy_job(num_rounds=rounds, checkpoint={}), "run", plugins=[Ticks()])
+    return writes
+
+
+def test_a_slow_disk_stretches_the_interval_to_keep_the_cost_under_5_percent(monkeypatch):
+    writes = writes_on_a_scripted_clock(monkeypatch, rounds=600, round_seconds=1, write_seconds=5)
     assert writes[0] >= 30
-    assert 0 < 5 * len(writes) / clock[0] < 0.05
+    assert 0 < 5 * len(writes) / 600 < 0.05
+
+
+def test_every_round_that_outlasts_the_interval_is_checkpointed(monkeypatch):
+    writes_on_a_scripted_clock(monkeypatch, rounds=4, round_seconds=3600, write_seconds=5)
+    assert [event["rounds"] for event in events("run", "checkpoint_written")] == [1, 2, 3, 4]
 
 
 def test_ctrl_c_stores_a_checkpoint_long_before_the_interval(expected):

@@ -176,7 +176,6 @@ def test_an_edited_run_resumes_or_is_refused_and_loses_nothing(stored, spoil):
         except fedctl.JobError as error:  # only the workflow and trainer know what their own values should be
             assert json.loads((run / "summary.json").read_text())["error"] == str(error)
             assert checkpoints(run)
-            print("JOBERR", " | ".join(str(error).splitlines()[-4:])[:400])
 
 
 def test_a_report_on_an_edited_run_is_written_or_refused(stored, monkeypatch):

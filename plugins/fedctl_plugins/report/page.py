@@ -58,7 +58,7 @@ def _size(count: float) -> str:
 
 
 def _last(run: Run, metric: str) -> str:
-    return next((f"{metrics[metric]:.4g}" for metrics in reversed(run.metrics) if metric in metrics), "")
+    return f"{run.last[metric]:.4g}" if metric in run.last else ""
 
 
 def _overview(runs: Sequence[Run], metrics: Sequence[str]) -> _Html:
@@ -121,7 +121,7 @@ def _details(run: Run, number: int) -> Iterator[_Html]:
 
 
 def _body(runs: Sequence[Run]) -> Iterator[_Html]:
-    found = dict.fromkeys(name for run in runs for metrics in run.metrics for name in metrics)
+    found = dict.fromkeys(name for run in runs for name in run.last)
     metrics = list(dict.fromkeys([*(name for name in _FIRST_METRICS if name in found), *found]))
     yield _overview(runs, metrics[:4])
     yield _tag("h2", "Metrics")

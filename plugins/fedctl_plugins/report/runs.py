@@ -55,6 +55,7 @@ class Run:
                 self.summary = dict(json.loads((path / "summary.json").read_bytes()))
             history = [line for lines in self._records("history.jsonl") for line in lines]
             self.metrics = [scalars(line["metrics"]) for line in history]
+            self.last = {name: value for metrics in self.metrics for name, value in metrics.items()}
             self.axes = {key: np.array([line[key] for line in history], float) for key in ("round", "time", "elapsed")}
             with contextlib.suppress(FileNotFoundError):
                 self._read_events()

@@ -60,8 +60,7 @@ class MLflow(Tracker):
         self._send(uri=self._uri, experiment=experiment, name=self._run_name or run.name, directory=str(run))
 
     def describe(self, spec: dict[str, Any]) -> None:
-        shown = {key: value for key, value in spec.items() if key != "plugins"}  # whose options may hold a password
-        self._send(params={name: v if isinstance(v, str) else json.dumps(v) for name, v in flatten(shown).items()})
+        self._send(params={name: v if isinstance(v, str) else json.dumps(v) for name, v in flatten(spec).items()})
 
     def record(self, step: int, metrics: dict[str, float]) -> None:
         self._send(metrics=metrics, step=step, milliseconds=time.time_ns() // 10**6)

@@ -25,7 +25,8 @@ class Writer:
         self._logged: set[tuple[str, int, float]] = set()
         self._params: dict[str, str] = {}
         marker = Path(directory) / "mlflow_run_id"
-        if not (marker.is_file() and self._continue(marker.read_text().strip())):
+        earlier = marker.read_text().strip() if marker.is_file() else ""  # a kill can leave it empty
+        if not (earlier and self._continue(earlier)):
             tags = {"fedctl.run_directory": directory}
             self._id: str = self._client.create_run(self._experiment(experiment), tags=tags, run_name=name).info.run_id
             marker.write_text(self._id)

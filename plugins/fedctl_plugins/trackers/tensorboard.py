@@ -32,8 +32,7 @@ class TensorBoard(Tracker):
         self._write(file_version="brain.Event:2")
 
     def describe(self, spec: dict[str, Any]) -> None:
-        shown = {key: value for key, value in spec.items() if key != "plugins"}  # whose options may hold a password
-        text = textwrap.indent(json.dumps(shown, indent=2), "    ")  # a code block, to Markdown
+        text = textwrap.indent(json.dumps(spec, indent=2), "    ")  # a code block, to Markdown
         tensor = {"dtype": "DT_STRING", "string_val": [text.encode()]}
         value = {"tag": "job", "tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "text"}}}
         self._write(summary={"value": [value]})

@@ -27,7 +27,9 @@ class Tracker(abc.ABC):
         elif event.type in ("round_ended", "job_ended"):
             if not self._described:  # only by now does job.json hold the resolved options
                 self._described = True
-                self.describe(json.loads((self._run / "job.json").read_bytes()))
+                spec = json.loads((self._run / "job.json").read_bytes())
+                del spec["plugins"]  # whose options may hold a password
+                self.describe(spec)
             if event.type == "round_ended":
                 self.record(event.round or 0, scalars(event.data["metrics"]))
             else:
