@@ -26,7 +26,7 @@ class MetricsMean:
             for name, value in metrics.items():
                 if isinstance(value, int | float):
                     total = self.totals.setdefault(name, [0.0, 0.0])
-                    total[0] += weight * value
+                    total[0] += weight * float(value)
                     total[1] += weight
 
     def result(self) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """Checks a client's reply, and passes it through the job's filters, before it can touch any state."""
 
 import itertools
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -38,6 +39,8 @@ def checked_result(reply: object, base: Params | None, default_weight: float = 1
         result.params_type = ParamsType.FULL
     if result.metrics:
         result.metrics = {name: _plain(value) for name, value in result.metrics.items()}
+        if any(isinstance(value, int) and abs(value) > sys.float_info.max for value in result.metrics.values()):
+            raise BadUpdateError("a metric is too large to average")
     for name, extra in result.extras.items():
         if isinstance(extra, Params) and (key := extra.non_finite_key()):
             raise BadUpdateError(f"extras[{name!r}] holds NaN or infinity at key {key!r}")

@@ -85,6 +85,8 @@ def test_a_frozen_base_stays_and_does_not_travel(workers):
         (FLModel(params={"w": torch.tensor([float("inf")])}), "key 'w' holds NaN or infinity"),
         (FLModel(params={"w": torch.zeros(1)}, num_samples=-1), "num_samples must be"),
         (FLModel(params={"w": torch.zeros(1)}, meta={"f": print}), r"meta\['f'\]"),
+        (FLModel(params={"w": torch.zeros(1)}, num_samples=1e308), "num_samples must be"),
+        (FLModel(params={"w": torch.zeros(1)}, metrics={"loss": 10**400}), "a metric is too large"),
         (FLModel(error="no GPU here"), "no GPU here"),
         (None, "returned NoneType, not an FLModel"),
     ],
