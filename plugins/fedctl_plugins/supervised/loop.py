@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import Variable
 from torch.optim.sgd import sgd
 
 from fedctl import Client, FLModel, Params
@@ -45,21 +46,24 @@ def train_alone(turn: Turn) -> FLModel:
         module.train()
     parameters = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
     optimizer = _LightSGD(turn, parameters) if recipe.is_usual_sgd else turn.build_optimizer(parameters.values())
+    needs_closure = _needs_closure(type(optimizer).step)
     anchors = {name: parameter.detach().clone() for name, parameter in parameters.items() if recipe.proximal_mu}
+    adjusts = bool(anchors) or recipe.clip_grad_norm is not None or turn.control is not None
     losses: list[Tensor] = []
 
     def differentiate(batch: Any, step: int) -> Tensor:
         _forget_gradients(parameters)
         loss = recipe.objective(module, batch, device).loss
-        loss.backward()
+        _backward(loss)
         if len(losses) == step:  # an optimiser that searches along a line calls this several times a step
             losses.append(loss.detach())
-        _adjust_gradients(turn, parameters, anchors)
+        if adjusts:
+            _adjust_gradients(turn, parameters, anchors)
         return loss
 
     with torch.enable_grad():
         for step, batch in enumerate(load_batches(turn.data.dataset, turn.batches, device)):
-            if _needs_closure(type(optimizer).step):
+            if needs_closure:
                 optimizer.step(partial(differentiate, batch, step))  # type: ignore[arg-type]
             else:
                 differentiate(batch, step)
@@ -70,6 +74,14 @@ def train_alone(turn: Turn) -> FLModel:
     loss_sum = sum(loss * weight for loss, weight in zip(torch.stack(losses).tolist(), weights, strict=True))
     tensors = module.state_dict(keep_vars=True)
     return turn.finish(pack(params.empty_like(), pieces_of(params.layout, tensors)), tensors, loss_sum)
+
+
+def _backward(loss: Tensor) -> None:
+    """`loss.backward()` without its layers of Python, which are a twentieth of a small step."""
+    engine: Any = Variable._execution_engine
+    engine.run_backward(
+        (loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
 
 
 class _LightSGD:
@@ -102,8 +114,6 @@ def _forget_gradients(parameters: Mapping[str, Tensor]) -> None:
 
 def _adjust_gradients(turn: Turn, parameters: Mapping[str, Tensor], anchors: Mapping[str, Tensor]) -> None:
     recipe = turn.recipe
-    if not anchors and recipe.clip_grad_norm is None and turn.control is None:
-        return
     gradients = {name: parameter.grad for name, parameter in parameters.items() if parameter.grad is not None}
     for name in gradients.keys() & anchors.keys():
         gradients[name].add_(parameters[name].detach() - anchors[name], alpha=recipe.proximal_mu)

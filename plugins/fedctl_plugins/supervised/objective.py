@@ -11,6 +11,7 @@ from torch import Tensor, nn
 Loss = Callable[[Any, Any], Tensor]
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+_SEQUENCES = (list, tuple)
 _CLASS_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss)
 _BINARY_LOSSES = (nn.BCEWithLogitsLoss, nn.BCELoss)
 _ELEMENTWISE_LOSSES = (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss, *_BINARY_LOSSES)
@@ -49,7 +50,7 @@ class Objective:
     def accuracy(self, outcome: Outcome) -> tuple[int, int] | None:
         """The numbers of right answers and of answers, or None if this is not classification."""
         prediction, target = outcome.prediction, outcome.target
-        if isinstance(prediction, list | tuple):
+        if isinstance(prediction, _SEQUENCES):
             prediction = prediction[0]
         if not isinstance(prediction, Tensor) or not isinstance(target, Tensor):
             return None
@@ -69,11 +70,9 @@ class Objective:
         return int((prediction.argmax(1) == target).sum()), int(counted.sum())
 
     def _score(self, module: nn.Module, batch: Any) -> Outcome:
-        if type(module) not in self._signatures:
-            self._signatures[type(module)] = _Signature(module)
-        args, kwargs, target, sees_everything = self._signatures[type(module)].arrange(batch)
-        args = [self._signatures[type(module)].cast(value) for value in args]
-        own_loss, prediction = _unpack(module(*args, **kwargs), sees_everything)
+        signature = self._signatures.get(type(module)) or self._signatures.setdefault(type(module), _Signature(module))
+        args, kwargs, target, sees_everything = signature.arrange(batch)
+        own_loss, prediction = _unpack(module(*map(signature.cast, args), **kwargs), sees_everything)
         if own_loss is not None and (self.loss is None or prediction is None or target is None):
             return Outcome(_scalar(own_loss), prediction, target, True)
         if target is None:
@@ -87,7 +86,7 @@ class Objective:
         loss = self.loss
         if loss is not None and not isinstance(loss, _CLASS_LOSSES + _ELEMENTWISE_LOSSES):
             return loss(prediction, target)
-        if isinstance(prediction, list | tuple):
+        if isinstance(prediction, _SEQUENCES):
             prediction = prediction[0]
         if not target.is_floating_point() and not isinstance(loss, _ELEMENTWISE_LOSSES):
             if prediction.shape[1:] == (1,):
@@ -115,18 +114,19 @@ class _Signature:
         self._names = {p.name for p in named}
         self._required = sum(p.default is p.empty and p.kind is not p.KEYWORD_ONLY for p in named)
         self._takes_any_name = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self._dtypes = {parameter.dtype for parameter in module.parameters() if parameter.is_floating_point()}
+        dtypes = {parameter.dtype for parameter in module.parameters() if parameter.is_floating_point()}
+        self._dtype = dtypes.pop() if len(dtypes) == 1 else None
 
     def cast(self, value: Any) -> Any:
         """A floating-point input in the module's precision, if it has just one."""
-        is_float = isinstance(value, Tensor) and value.is_floating_point()
-        return value.to(*self._dtypes) if is_float and len(self._dtypes) == 1 else value
+        differs = isinstance(value, Tensor) and value.dtype is not self._dtype and value.is_floating_point()
+        return value.to(self._dtype) if differs and self._dtype else value
 
     def arrange(self, batch: Any) -> tuple[Any, dict[str, Any], Any, bool]:
         """Positional and keyword arguments, the target, and whether the model is given the target too."""
         if isinstance(batch, Tensor):
             return (batch,), {}, None, True
-        if isinstance(batch, list | tuple):
+        if isinstance(batch, _SEQUENCES):
             target = batch[-1] if len(batch) > 1 else None
             if target is None or self._required == len(batch):
                 return batch, {}, target, True
@@ -159,21 +159,21 @@ def _unpack(output: Any, may_hold_loss: bool) -> tuple[Tensor | None, Any]:
         return output.get("loss"), output.get("logits", output)
     if hasattr(output, "loss") or hasattr(output, "logits"):
         return getattr(output, "loss", None), getattr(output, "logits", output)
-    if may_hold_loss and isinstance(output, list | tuple) and isinstance(output[0], Tensor) and output[0].dim() == 0:
+    if may_hold_loss and isinstance(output, _SEQUENCES) and isinstance(output[0], Tensor) and output[0].dim() == 0:
         return output[0], output[1] if len(output) > 1 else None
     return None, output
 
 
 def _is_ambiguous(scores: Tensor, target: Tensor) -> bool:
     """A sequence as long as there are classes. Scores that were transposed have their classes second."""
-    return scores.dim() == 3 and target.dim() == 2 and scores.shape[1] == scores.shape[2] and scores.stride(1) != 1
+    return scores.ndim == 3 and target.ndim == 2 and scores.shape[1] == scores.shape[2] and scores.stride(1) != 1
 
 
 def _as_classes(scores: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """Scores with their classes second, as PyTorch's losses want them, and int64 targets to match."""
-    if scores.dim() == target.dim() == 2 and target.shape[1] == 1:
+    if scores.ndim == target.ndim == 2 and target.shape[1] == 1:
         target = target[:, 0]
-    elif scores.shape[:-1] == target.shape and scores.shape[2:] != target.shape[1:]:
+    elif scores.ndim != 2 and scores.shape[:-1] == target.shape and scores.shape[2:] != target.shape[1:]:
         scores, target = scores.flatten(0, -2), target.flatten()
     return scores, target if target.dtype is torch.int64 else target.long()
 

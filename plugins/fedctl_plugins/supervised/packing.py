@@ -13,7 +13,7 @@ Pieces = list[list[Tensor]]
 
 def pieces_of(layout: Layout, tensors: Mapping[str, Tensor]) -> Pieces:
     """Views of the tensors that travel, or copies of any that are not contiguous."""
-    return [[tensors[name].detach().reshape(-1) for name in names] for names, _ in layout.contents]
+    return [[tensors[name].detach().flatten() for name in names] for names, _ in layout.contents]
 
 
 def unpack(params: Params, pieces: Pieces, but: str | None = None) -> None:
