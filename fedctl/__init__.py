@@ -53,6 +53,7 @@ if TYPE_CHECKING:
     from fedctl.local.executor import LocalExecutor as LocalExecutor
     from fedctl.local.window import Station as Station
     from fedctl.memory import cleanup_memory as cleanup_memory
+    from fedctl.memory import keep_freed_memory as keep_freed_memory
     from fedctl.model import FLModel as FLModel
     from fedctl.model import ParamsType as ParamsType
     from fedctl.params import Params as Params
@@ -115,7 +116,7 @@ _MODULES = {
     "local.arena": "Arena",
     "local.executor": "LocalExecutor",
     "local.window": "Station",
-    "memory": "cleanup_memory",
+    "memory": "cleanup_memory keep_freed_memory",
     "model": "FLModel ParamsType",
     "params": "Params",
     "participant": "Client Shard",
