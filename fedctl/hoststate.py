@@ -68,3 +68,17 @@ def single_threaded() -> Iterator[None]:
     finally:
         set_openmp(threads)
         set_mkl(mkl_threads)
+
+
+@contextlib.contextmanager
+def without_callers_modes() -> Iterator[None]:
+    """The caller's inference mode, autocast and default device would otherwise change a job's results."""
+    # Naming a device slows every call to torch, so only where it is needed.
+    device = contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    with (
+        torch.inference_mode(False),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+        device,
+    ):
+        yield
