@@ -11,14 +11,13 @@ import os
 import signal
 import socket
 import sys
-from multiprocessing.connection import Pipe, wait
+from multiprocessing.connection import Connection, Pipe, wait
 from typing import NoReturn
 
 from fedctl.errors import JobError
 from fedctl.local import worker
 from fedctl.local.process import EXIT_SECONDS, WorkerProcess, hang_up, kill_group
 
-_PID_BYTES = 8
 _HOST_CHECK_SECONDS = 1.0
 _REAPING_SECONDS = 0.2
 
@@ -47,28 +46,29 @@ class Nursery:
 
 
 class _ForkedWorker(WorkerProcess):
-    """Not a child of the host. So its lifeline also brings back its pid and, by closing, the news of its end."""
+    """Not a child of the host. So a third pipe brings back its pid and, by closing, the news of its end."""
 
     def __init__(self, nursery: WorkerProcess) -> None:
         self.connection, theirs = Pipe()
-        self._line, lifeline = socket.socketpair()
+        lifeline, self._lifeline = Pipe(duplex=False)
+        self._news, news = Pipe(duplex=False)
         requests = socket.socket(fileno=os.dup(nursery.connection.fileno()))
-        with theirs, lifeline, requests, contextlib.suppress(OSError):  # its death shows in `pid`
-            socket.send_fds(requests, [b"!"], [theirs.fileno(), lifeline.fileno()])
+        with theirs, lifeline, news, requests, contextlib.suppress(OSError):  # its death shows in `pid`
+            socket.send_fds(requests, [b"!"], [theirs.fileno(), lifeline.fileno(), news.fileno()])
 
     @functools.cached_property
     def pid(self) -> int:  # type: ignore[override]
-        if not (reply := self._line.recv(_PID_BYTES)):
-            raise JobError("the process that starts workers died: a crash, or too little memory")
-        return int.from_bytes(reply)
+        try:
+            return int(self._news.recv_bytes())
+        except EOFError:
+            raise JobError("the process that starts workers died: a crash, or too little memory") from None
 
     def close(self, grace: float = 0) -> None:
-        self.connection.close()
-        with self._line, contextlib.suppress(OSError, JobError):
-            self._line.shutdown(socket.SHUT_WR)
-            if "pid" in vars(self) and not wait([self._line], grace):  # one that was never used ends by itself
+        hang_up(self.connection)  # one that was never used then ends by itself
+        with self._lifeline, self._news:
+            if "pid" in vars(self) and not self._news.closed and not self._news.poll(grace):
                 kill_group(self.pid)
-                wait([self._line], EXIT_SECONDS)
+                self._news.poll(EXIT_SECONDS)
 
 
 def main(connection: int, lifeline: int) -> NoReturn:
@@ -79,7 +79,7 @@ def main(connection: int, lifeline: int) -> NoReturn:
     while os.getppid() == host:
         if not wait([requests], _HOST_CHECK_SECONDS):
             continue
-        if not (descriptors := socket.recv_fds(requests, 1, 2)[1]):
+        if not (descriptors := socket.recv_fds(requests, 1, 3)[1]):
             with contextlib.suppress(ChildProcessError):
                 os.wait()  # for all of them
             break
@@ -91,10 +91,12 @@ def main(connection: int, lifeline: int) -> NoReturn:
     os._exit(0)
 
 
-def _become_worker(connection: int, lifeline: int) -> NoReturn:
+def _become_worker(connection: int, lifeline: int, descriptor: int) -> NoReturn:
     os.setsid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     importlib.invalidate_caches()
-    with contextlib.suppress(ConnectionError):  # the job was cancelled
-        os.write(lifeline, os.getpid().to_bytes(_PID_BYTES))
-    worker.main(connection, lifeline)
+    os.set_inheritable(descriptor, False)
+    with Connection(descriptor) as news:
+        with contextlib.suppress(BrokenPipeError):  # the job was cancelled
+            news.send_bytes(str(os.getpid()).encode())
+        worker.main(connection, lifeline)

@@ -6,6 +6,7 @@ import random
 import signal
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -87,10 +88,13 @@ def test_host_plugins_replace_storage_choose_clients_and_wrap_sends():
     assert fedctl.current_job() is None
 
 
-def report_surroundings(model, client):
-    seen, sys.left_by_a_job = hasattr(sys, "left_by_a_job"), True
-    model.metrics = {"seen": float(seen), "setting": float(os.environ.get("SETTING", 0))}
-    return model
+class Nosy:
+    def train(self, model, client):
+        seen, sys.left_by_a_job = hasattr(sys, "left_by_a_job"), True
+        model.metrics = {"seen": float(seen), "setting": float(os.environ.get("SETTING", 0))}
+        self.log = open("log", "a")  # noqa: SIM115
+        self.log.write("unflushed ")
+        return model
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
@@ -98,7 +102,7 @@ def test_jobs_fork_from_one_warm_process_and_share_nothing(monkeypatch):
     host, once = psutil.Process(), {"type": "fedavg", "num_rounds": 1}
     others, spec = (
         set(host.children()),
-        job(1, workflow=once, clients={"count": 1}, trainer=trainer(report_surroundings)),
+        job(1, workflow=once, clients={"count": 1}, trainer=Nosy),
     )
     with fedctl.Engine(keep_warm=True) as engine:
         assert engine.submit(spec).result(60).metrics == {"seen": 0, "setting": 0}
@@ -109,6 +113,7 @@ def test_jobs_fork_from_one_warm_process_and_share_nothing(monkeypatch):
         monkeypatch.setenv("SETTING", "1")
         assert engine.submit(spec).result(60).metrics == {"seen": 0, "setting": 1}
     assert set(host.children()) <= others
+    assert Path("log").read_text() == "unflushed " * 3
 
 
 def held():
