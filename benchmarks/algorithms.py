@@ -1,6 +1,7 @@
 """Times the aggregators, filters, server optimisers, workflows and samplers, beside plain PyTorch and Flower.
 
-Clients only add noise to the model, so that a round is all the algorithm's own cost. Everything runs on one core.
+Clients only add noise to the model, so that a round is all the algorithm's own cost. Everything runs on one core. A
+fedctl round includes the engine's checks and events, and its clients see one flat buffer; the plain ones go by tensor.
 """
 
 import argparse

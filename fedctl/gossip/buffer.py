@@ -42,8 +42,7 @@ class GossipBuffer:
     ) -> None:
         check_non_negative_int("sync_freq", sync_freq)
         self.topology = Topology(topology, num_learners, peers_per_itr)
-        if gap := self.topology.gap(rotate=True):
-            raise ValueError(f"the graph is disconnected: nothing from rank {gap[0]} ever reaches rank {gap[1]}")
+        self.topology.require_connected(rotate=True)
         self.sync_freq, self.timeout = sync_freq, _checked(timeout)
         outboxes = Outboxes(model, num_learners)
         self.__setstate__({"_outboxes": outboxes, "_board": Board(num_learners, outboxes.host_bytes)})

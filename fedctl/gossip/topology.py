@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from fedctl.errors import check_non_negative_int, suggestion
 
-Edges = Sequence[Sequence[int]]
+Edges = Sequence[Sequence[int | str]]
 
 
 def _powers(size: int) -> list[int]:
@@ -33,20 +33,23 @@ class Topology:
         graph: A graph's name, or directed edges ``(sender, receiver)`` between ranks.
         size: The number of ranks. A single one has no peers.
         peers_per_itr: By default one, or with edges all of a rank's own.
+        names: The ranks' names, which edges may then use.
     """
 
-    def __init__(self, graph: str | Edges, size: int, peers_per_itr: int | None = None) -> None:
+    def __init__(
+        self, graph: str | Edges, size: int, peers_per_itr: int | None = None, names: Sequence[str] = ()
+    ) -> None:
         check_non_negative_int("the number of learners", size)
         check_non_negative_int("peers_per_itr", peers_per_itr or 0)
         if size == 0 or peers_per_itr == 0:
             raise ValueError("the number of learners and peers_per_itr must be 1 or more")
-        self.size = size
+        self.size, self._names = size, names
         self._offsets: list[int] | None = None
         if isinstance(graph, str):
             self._offsets, self._alternates = _offsets_of(graph, size), graph.startswith("bipartite")
             self.longest_table = len(self._offsets)
         else:
-            self._tables = _tables_of(graph, size)
+            self._tables = _tables_of(graph, size, names)
             self._senders = _reversed(self._tables)
             self.longest_table = max(map(len, self._tables))
         self.peers_per_itr = peers_per_itr or (1 if isinstance(graph, str) else self.longest_table)
@@ -78,6 +81,12 @@ class Topology:
         start = rotations * count % len(table) if table else 0
         return table[start : start + count] + table[: max(0, start + count - len(table))]
 
+    def require_connected(self, rotate: bool) -> None:
+        if gap := self.gap(rotate):
+            source, target = (self._names[rank] if self._names else f"rank {rank}" for rank in gap)
+            cure = "Each edge goes one way" if self.gap(rotate=True) else "Set rotate, or raise peers_per_itr"
+            raise ValueError(f"the graph is disconnected: nothing from {source} ever reaches {target}. {cure}")
+
     def gap(self, rotate: bool) -> tuple[int, int] | None:
         """Two ranks such that nothing from the first ever reaches the second, if there are any."""
         if self._offsets is not None and (rotate or not self._alternates):
@@ -96,12 +105,16 @@ def _offsets_of(graph: str, size: int) -> list[int]:
     return list(dict.fromkeys(offset % size for offset in _OFFSETS[graph](size) if offset % size))
 
 
-def _tables_of(edges: Edges, size: int) -> list[list[int]]:
+def _tables_of(edges: Edges, size: int, names: Sequence[str]) -> list[list[int]]:
     tables: list[dict[int, None]] = [{} for _ in range(size)]
+    ranks = {name: rank for rank, name in enumerate(names)}
     for edge in edges:
-        if len(edge) != 2 or not all(rank in range(size) for rank in edge) or edge[0] == edge[1]:
+        if strangers := [end for end in edge if isinstance(end, str) and end not in ranks]:
+            raise ValueError(f"{strangers[0]!r} is not a client")
+        ends = [ranks[end] if isinstance(end, str) else end for end in edge]
+        if len(ends) != 2 or not all(rank in range(size) for rank in ends) or ends[0] == ends[1]:
             raise ValueError(f"the edge {list(edge)} does not join two different ranks from 0 to {size - 1}")
-        tables[edge[0]][edge[1]] = None
+        tables[ends[0]][ends[1]] = None
     return [list(table) for table in tables]
 
 

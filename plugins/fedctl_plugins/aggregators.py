@@ -113,8 +113,9 @@ def _trimmed_mean(models: Sequence[Params], cut: int) -> Params:
             out.copy_(torch.stack(flats).amax(dim=0))
             continue
         for stretch, block in _blocks(flats):
-            # Dividing first cannot overflow.
-            out.view(out.dtype.to_real())[stretch] = (_sorted_rows(block)[cut : cut + kept] / kept).sum(dim=0)
+            rows = _sorted_rows(block)[cut : cut + kept]
+            # Dividing first cannot overflow, and the clamp keeps a value on which all agree exact.
+            out.view(out.dtype.to_real())[stretch] = (rows / kept).sum(dim=0).clamp_(rows[0], rows[-1])
     return combined
 
 

@@ -50,6 +50,21 @@ def test_each_kind_of_tensor_keeps_its_rule(name, as_delta):
     assert stored["mask"].tolist() == [is_released, False, True]
 
 
+@pytest.mark.parametrize("name", [name for name in VARIANTS if name != "privacy"])
+def test_what_no_client_changes_stays_exact(name):
+    def start():
+        module = nn.ParameterDict({"w": torch.linspace(0.1, 3, 100)})
+        module.register_buffer("table", torch.linspace(0.1, 3, 100))
+        return module
+
+    def train(model, client):
+        return FLModel(params=model.params, num_samples=client.index + 3)
+
+    options = {"alpha": 0.3, "round_end_fraction": 0.5} if name == "fedcrdt" else {}
+    result = run(name, train, 3, {"count": 9, "reply_delay": "lognormal"}, options, model=start)
+    assert result.model.params == start().state_dict()
+
+
 def returning(*replies):
     """Each client's `w` and its number of examples."""
     return lambda model, client: FLModel(params={"w": [replies[client.index][0]]}, num_samples=replies[client.index][1])

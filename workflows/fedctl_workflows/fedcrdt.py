@@ -43,7 +43,7 @@ class FedCRDT(ModelController):
                     asked = len(clients := self.sample_clients(self.num_clients))
                     self.send_model(data=model, targets=clients)
                 if has_update(result := self.receive()):
-                    average.add(result.params, result.num_samples, result.staleness)
+                    average.add(result.params, result.num_samples or 1, result.staleness)
                     replied += result.staleness == 0
                 else:
                     asked -= result.staleness == 0

@@ -1,4 +1,4 @@
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -44,7 +44,7 @@ class Gossip(ModelController):
 
     def run(self) -> None:
         model, names = self.load_model(), list(self.clients.names)
-        graph, push_sum = self._graph(names), self.mixing == "push_sum"
+        graph, push_sum = Topology(self.topology, len(names), self.peers_per_itr, names), self.mixing == "push_sum"
         if not self._rotate and (used := graph.peers_per_itr) < graph.longest_table:
             self.warning(f"each client uses only {used} of its peers; set rotate to use the others")
         swarm = Swarm(graph, model.params, self.state, rotate=self._rotate, sync_freq=self.sync_freq, push_sum=push_sum)
@@ -52,9 +52,7 @@ class Gossip(ModelController):
         for number in self.rounds(self.num_rounds):
             for starting in rota.turns(self.sample_clients(), [task.client for task in self.in_flight]):
                 for rank in starting:
-                    self.send_model(
-                        data=FLModel(params=swarm.models[rank]), targets=[names[rank]], timeout=self.timeout
-                    )
+                    self.send_model("train", FLModel(params=swarm.models[rank]), [names[rank]], timeout=self.timeout)
                 rota.end_turn(self.receive())
             require_quorum(number, self.min_responses, names, rota.answering)
             model.params, distance = swarm.consensus()
@@ -63,23 +61,9 @@ class Gossip(ModelController):
         for name, params in zip(names, swarm.models, strict=True):
             self.save_model(FLModel(params=params), name)
 
-    def _graph(self, names: Sequence[str]) -> Topology:
-        if isinstance(self.topology, str):
-            return Topology(self.topology, len(names), self.peers_per_itr)
-        ranks = {name: rank for rank, name in enumerate(names)}
-        if strangers := [end for edge in self.topology for end in edge if isinstance(end, str) and end not in ranks]:
-            raise ValueError(f"{strangers[0]!r} is not a client")
-        edges = [[ranks[end] if isinstance(end, str) else end for end in edge] for edge in self.topology]
-        return Topology(edges, len(names), self.peers_per_itr)
-
     def check_job(self, plan: Plan) -> Iterator[Problem]:
         names = plan.workload.names
         try:
-            graph = self._graph(names)
+            Topology(self.topology, len(names), self.peers_per_itr, names).require_connected(self._rotate)
         except ValueError as error:
             yield Problem("workflow.topology", str(error))
-            return
-        if gap := graph.gap(self._rotate):
-            cure = "Each edge goes one way" if graph.gap(rotate=True) else "Set rotate, or raise peers_per_itr"
-            reason = f"nothing from {names[gap[0]]} ever reaches {names[gap[1]]}"
-            yield Problem("workflow.topology", f"the graph is disconnected: {reason}. {cure}")
