@@ -1,12 +1,40 @@
 """Two small reference models. Both are plain ``nn.Sequential``s, so their weights load into one written by hand."""
 
 from itertools import pairwise
+from math import prod
 from typing import Annotated
 
 from pydantic import Field, PositiveInt
-from torch import nn
+from torch import Tensor, nn
 
-from fedctl import Registry, hookimpl
+from fedctl import Problem, Registry, SpecError, hookimpl
+
+
+class _Flatten(nn.Flatten):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+
+    def forward(self, x: Tensor) -> Tensor:
+        if (width := prod(x.shape[1:])) != self.width:
+            raise SpecError([Problem("model.sizes", f"starts with {self.width}, but an example has {width} values")])
+        return x.flatten(1)
+
+
+class _ImageConvolution(nn.Conv2d):
+    def __init__(self, channels: int, side: int) -> None:
+        super().__init__(channels, 6, 5)
+        self.image_shape = channels, side, side
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[1:] != self.image_shape:
+            shapes = f"takes images of shape {self.image_shape}, not {tuple(x.shape[1:])}"
+            raise SpecError([Problem("model", f"{shapes}: set in_channels and image_size, or use mlp for a table")])
+        return super().forward(x)
+
+
+def _linear_layers(sizes: list[int]) -> list[nn.Module]:
+    return [layer for inputs, outputs in pairwise(sizes) for layer in (nn.Linear(inputs, outputs), nn.ReLU())][:-1]
 
 
 def mlp(sizes: Annotated[list[PositiveInt], Field(min_length=2)]) -> nn.Sequential:
@@ -15,8 +43,7 @@ def mlp(sizes: Annotated[list[PositiveInt], Field(min_length=2)]) -> nn.Sequenti
     Args:
         sizes: The width of the input, of each hidden layer, and of the output.
     """
-    layers = [layer for inputs, outputs in pairwise(sizes) for layer in (nn.Linear(inputs, outputs), nn.ReLU())]
-    return nn.Sequential(nn.Flatten(), *layers[:-1])
+    return nn.Sequential(_Flatten(sizes[0]), *_linear_layers(sizes))
 
 
 def lenet(
@@ -31,9 +58,9 @@ def lenet(
     """
     side = ((image_size - 4) // 2 - 4) // 2
     return nn.Sequential(
-        *(nn.Conv2d(in_channels, 6, 5), nn.ReLU(), nn.MaxPool2d(2)),
+        *(_ImageConvolution(in_channels, image_size), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2)),
-        *mlp([16 * side * side, 120, 84, num_classes]),
+        *(nn.Flatten(), *_linear_layers([16 * side * side, 120, 84, num_classes])),
     )
 
 

@@ -333,7 +333,7 @@ def test_members_with_the_same_data_get_their_own_dropout_masks():
 
 def test_auto_leaves_a_large_model_to_the_ordinary_loop():
     federation = Federation(
-        nn.Sequential(nn.Conv2d(1, 64, 3), nn.Flatten(), nn.Tanh()), labelled(1, 128, 128, count=45)
+        nn.Sequential(nn.Conv2d(1, 64, 3), nn.Flatten(), nn.Tanh()), labelled(1, 192, 192, count=4), (4,)
     )
     assert federation.resolved == {"cohort": 1} and "would not be faster" in federation.fallbacks[0]
 

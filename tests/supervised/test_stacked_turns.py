@@ -138,7 +138,7 @@ def test_one_members_failure_is_its_own():
     y[20] = 99
     stacked, ordinary = pair(mlp(), TensorDataset(x, y))
     results, references = stacked.train(), ordinary.train()
-    assert isinstance(results.pop(1), IndexError) and isinstance(references.pop(1), IndexError)
+    assert "scores 4 classes" in str(results.pop(1)) and isinstance(references.pop(1), IndexError)
     assert_same(results, references)
 
 

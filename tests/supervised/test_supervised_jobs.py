@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fedctl
+from fedctl_plugins.supervised.trainer import Supervised
 
 JOB = {
     "workflow": {"type": "fedavg", "num_rounds": 3},
@@ -33,6 +34,27 @@ def test_a_stacked_job_matches_the_ordinary_loop_and_repeats_from_its_record(tmp
     assert json.loads(record.read_text())["trainer"]["cohort"] > 1
     again = fedctl.run(record, output=tmp_path / "again", set={"executor.workers": 2})
     assert again.model.params == stacked.model.params
+
+
+@pytest.mark.parametrize(
+    ("model", "advice"),
+    [({"type": "mlp", "sizes": [30, 10]}, "30, but an example has 64 values"), ("lenet", "image_size")],
+)
+def test_examples_that_do_not_fit_a_built_in_model_name_its_option(model, advice):
+    with pytest.raises(fedctl.SpecError, match=advice):
+        fedctl.run({**JOB, "model": model})
+
+
+class Halved(Supervised):
+    def train(self, model, client):
+        return fedctl.FLModel(params=super().train(model, client).params * 0.5)
+
+
+def test_a_subclass_keeps_its_own_train():
+    auto, ordinary = (
+        fedctl.run({**JOB, "trainer": fedctl.Component(Halved, cohort=cohort)}).model.params for cohort in ("auto", 1)
+    )
+    assert auto == ordinary
 
 
 @pytest.mark.parametrize(

@@ -132,6 +132,15 @@ def test_evaluation_prefers_test_data_and_uses_eval_mode(pool):
     assert result.metrics == pytest.approx(expected) and result.num_samples == 301
 
 
+@pytest.mark.parametrize("shape", [(200,), (2, 200)])
+def test_wide_layers_are_evaluated_as_torch_would(shape):
+    module = nn.Sequential(nn.Linear(200, 300), nn.Linear(300, 200, bias=False), nn.Flatten())
+    test = labelled(*shape, count=301)
+    x, y = test.tensors
+    metrics = Federation(module, test, (301,), cohort=1, batch_size=128).evaluate().metrics
+    assert metrics["test_loss"] == pytest.approx(F.cross_entropy(module(x), y).item())
+
+
 def test_regression_has_no_accuracy_and_never_broadcasts():
     module, x = nn.Linear(6, 1), labelled(6).tensors[0]
     expected = (module(x[:14])[:, 0] - x[:14, 0]).square().mean().item()

@@ -96,7 +96,11 @@ class Objective:
                     f"either of the last two dimensions of the scores {tuple(prediction.shape)} could be the classes: "
                     "if it is the last, return scores.transpose(1, 2), and otherwise give a loss of your own"
                 )
-            return (loss or F.cross_entropy)(*_as_classes(prediction, target))
+            scores, classes = _as_classes(prediction, target)
+            try:
+                return (loss or F.cross_entropy)(scores, classes)
+            except IndexError as error:
+                raise IndexError(f"{error} The model scores {scores.shape[1]} classes, numbered from 0.") from None
         if target.shape != prediction.shape:
             # PyTorch would broadcast (batch, 1) against (batch,), and quietly train on nonsense.
             if target.squeeze().shape != prediction.squeeze().shape:

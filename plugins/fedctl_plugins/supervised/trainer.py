@@ -10,13 +10,14 @@ import torch
 from numpy.typing import NDArray
 from pydantic import Field
 
-from fedctl import Client, Component, FLModel, Kind
+from fedctl import Client, Component, FLModel, Kind, SpecError
 
 from .evaluation import score
 from .loop import client_module, least_batch, train_alone
 from .objective import Objective
 from .stacking.cohort import Stacker
 from .stacking.compiler import reason
+from .stacking.graph import UnstackableError
 from .turn import Recipe, Turn
 
 Count = Annotated[int, Field(gt=0)]
@@ -92,13 +93,16 @@ class Supervised:
 
     def prepare_job(self, model: FLModel, client: Client, shard_sizes: NDArray[np.int64]) -> dict[str, Any]:
         """Decide whether clients are stacked, and how many. Returns the resolved options."""
-        _keep_freed_memory()
         self._recipe.objective.move_to(client.device)
         self._least_batch = least_batch(client, self._recipe)
         if self._cohort != 1:
             wanted = None if self._cohort == "auto" else self._cohort
             try:
+                if type(self).train is not Supervised.train:
+                    raise UnstackableError(f"{type(self).__name__} has a `train` of its own")
                 self._stacker = Stacker(model.params, client, self._recipe, shard_sizes, wanted)
+            except SpecError:
+                raise
             except Exception as error:
                 self._report(client, error)
             else:
@@ -204,11 +208,6 @@ class Supervised:
         if (why := reason(error)) not in self._reported:
             self._reported.add(why)
             client.log(f"using the ordinary loop: {why}", "info" if self._cohort == "auto" else "warning")
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands blocks back to the system, to be faulted in again each step, until it has seen a larger one freed."""
-    torch.empty(31 << 20, dtype=torch.uint8)
 
 
 def _callable(component: Component | None) -> Any:

@@ -20,29 +20,30 @@ def suits_onednn(call: Call) -> bool:
     *bias, x, weight = call.args
     return bool(
         x.device.type == "cpu"
-        and x.dtype is torch.float32
         and x.is_contiguous()
         and (weight.is_contiguous() or weight.transposed().is_contiguous())
         and all(value.shape == weight.shape[1:] and value.is_contiguous() for value in bias)
         and x.shape[1] >= _LEAST_DEPTH
-        and x.size * weight.shape[1] >= _LEAST_MULTIPLICATIONS
-        and _mkl_is_slow()
+        and is_faster(x.size * weight.shape[1], x.dtype)
     )
 
 
 def onednn_product(*operands: Tensor) -> Tensor:
     """The stacked form of `mm` or `addmm`."""
-    products = [_linear(x, weight, *bias) for *bias, x, weight in zip(*operands, strict=True)]
+    products = [affine(x, weight, *bias) for *bias, x, weight in zip(*operands, strict=True)]
     return products[0].unsqueeze(0) if len(products) == 1 else torch.stack(products)
 
 
 def matrix_product(x: Tensor, weight: Tensor) -> Tensor:
     """For a contiguous `x` on the CPU, and a `weight` that is contiguous or the transpose of that."""
-    is_large = x.dtype is torch.float32 and 2 * x.numel() * weight.shape[1] >= _LEAST_MULTIPLICATIONS
-    return _linear(x, weight) if is_large and _mkl_is_slow() else torch.mm(x, weight)
+    return affine(x, weight) if is_faster(2 * x.numel() * weight.shape[1], x.dtype) else torch.mm(x, weight)
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def is_faster(multiplications: int, dtype: torch.dtype) -> bool:
+    return multiplications >= _LEAST_MULTIPLICATIONS and dtype is torch.float32 and _mkl_is_slow()
+
+
+def affine(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight.T, bias, "none", [], "")
     return product
 
