@@ -1,14 +1,16 @@
 """Describes the components on offer, from the same signatures that validate them: a listing, and the JSON Schema."""
 
+import contextlib
 import json
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
+from pydantic import PydanticUserError
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from fedctl.components import Component, Kind
-from fedctl.registry import Registry
+from fedctl.registry import Offer, Registry
 from fedctl.resolver import PYTHON_OBJECT, jsonable, options_of
 from fedctl.signatures import REQUIRED, Option, signature_of
 from fedctl.spec import ClientsSpec, JobSpec
@@ -33,6 +35,14 @@ class Described:
     open_ended: bool = False
 
 
+def _described(offer: Offer) -> Described:
+    target = offer.load()
+    if isinstance(target, ModuleType) or not callable(target):
+        return Described(offer.kind, offer.name, offer.origin, (target.__doc__ or "").split("\n")[0])
+    signature, options = signature_of(target), options_of(offer.kind, target)
+    return Described(offer.kind, offer.name, offer.origin, signature.summary, options, signature.open_ended)
+
+
 class _Lenient(GenerateJsonSchema):
     def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> JsonSchemaValue:
         return {"not": {}}  # a Python object, which a job file cannot hold
@@ -47,17 +57,9 @@ class Catalogue:
         self.components: list[Described] = []
         for offer in self._registry:
             try:
-                target = offer.load()
+                self.components.append(_described(offer))
             except Exception as error:
                 self.failures.append(f"{offer.kind} {offer.name!r} of {offer.origin} failed to load: {error}")
-                continue
-            if isinstance(target, ModuleType) or not callable(target):
-                self.components.append(Described(*offer[:2], offer.origin, (target.__doc__ or "").split("\n")[0]))
-            else:
-                signature, options = signature_of(target), options_of(offer.kind, target)
-                self.components.append(
-                    Described(*offer[:2], offer.origin, signature.summary, options, signature.open_ended)
-                )
 
     def default_of(self, option: Option) -> str | None:
         """As a job file would write it. None if it is required, or if JSON cannot hold it."""
@@ -93,7 +95,9 @@ class Catalogue:
             if option.kind:
                 entry = _reference(option.kind, nullable=option.default is None)
             else:
-                whole = option.adapter.json_schema(schema_generator=_Lenient)
+                whole: dict[str, Any] = {"items": {}}
+                with contextlib.suppress(PydanticUserError):  # one plugin's unfinished type must not cost the schema
+                    whole = option.adapter.json_schema(schema_generator=_Lenient)
                 definitions.update(whole.get("$defs", {}))
                 entry = whole["items"]
             default = self.default_of(option)

@@ -113,10 +113,11 @@ class _Source:
     def check_covers(self, clients: Iterable[int]) -> None:
         """Data that is divided by name must name each client that depends on it."""
         names = self._workload.names
-        for client in () if self._named is None else clients:
-            if names[client] not in (self._named or ()):
-                advice = "leave it out of clients.names, or give it an empty dataset"
-                raise SpecError([Problem("data", f"there is no data for the client {names[client]!r}; {advice}")])
+        if self._named is None:
+            return
+        if missing := next((names[client] for client in clients if names[client] not in self._named), None):
+            advice = "leave it out of clients.names, or give it an empty dataset"
+            raise SpecError([Problem("data", f"there is no data for the client {missing!r}; {advice}")])
 
     def _arranged(self, loaded: Any) -> Shard | list[Shard | None] | None:
         names = self._workload.names

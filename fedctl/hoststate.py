@@ -3,9 +3,12 @@
 import contextlib
 import ctypes
 import functools
+import os
 import random
+import sys
 import threading
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -38,7 +41,7 @@ def as_in_a_worker(code: JobCode) -> Iterator[None]:
     The working directory is lent only on the main thread: from any other, the host is at work in it meanwhile.
     """
     is_main = threading.current_thread() is threading.main_thread()
-    with borrowed_generators(), contextlib.chdir(code.base) if is_main else contextlib.nullcontext():
+    with borrowed_generators(), _working_in(code.base) if is_main else contextlib.nullcontext():
         hosts = torch.get_default_dtype()
         torch.set_default_dtype(code.default_dtype or torch.float32)
         try:
@@ -46,6 +49,17 @@ def as_in_a_worker(code: JobCode) -> Iterator[None]:
         finally:
             code.default_dtype = torch.get_default_dtype()
             torch.set_default_dtype(hosts)
+
+
+@contextlib.contextmanager
+def _working_in(folder: Path) -> Iterator[None]:
+    """A notebook finds its modules through "" in ``sys.path``, which must go on meaning the caller's folder."""
+    with contextlib.ExitStack() as undo:
+        if "" in sys.path and (callers := os.getcwd()) not in sys.path:
+            sys.path.append(callers)
+            undo.callback(sys.path.remove, callers)
+        undo.enter_context(contextlib.chdir(folder))
+        yield
 
 
 @functools.cache
@@ -74,7 +88,7 @@ def single_threaded() -> Iterator[None]:
 def without_callers_modes() -> Iterator[None]:
     """The caller's inference mode, autocast and default device would otherwise change a job's results."""
     # Naming a device slows every call to torch, so only where it is needed.
-    device = contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    device = contextlib.nullcontext() if torch.empty(0).is_cpu else torch.device("cpu")
     with (
         torch.inference_mode(False),
         torch.autocast("cpu", enabled=False),

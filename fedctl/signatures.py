@@ -143,7 +143,7 @@ def _evaluated(annotation: Any, namespace: dict[str, Any]) -> Any:
     holder = type("holder", (), {"__annotations__": {"option": annotation}})
     try:
         return typing.get_type_hints(holder, namespace, namespace, include_extras=True)["option"]
-    except (NameError, AttributeError, TypeError):  # a name imported only for type checkers
+    except (NameError, AttributeError, TypeError, SyntaxError):  # a name that only type checkers see, or prose
         return Any
 
 

@@ -231,6 +231,8 @@ def describe(detail: Any) -> str:
         return "this is required"
     if detail["type"] == "value_error":
         return str(detail["ctx"]["error"])
+    if detail["type"] == "needs_python_object":
+        return "is annotated with a class that JSON cannot hold; take a name or a number there, or pass it from Python"
     if detail["type"] == "too_long":
         return f"has {detail['ctx']['actual_length']} entries, but the limit is {detail['ctx']['max_length']}"
     expected = "should be an object" if detail["type"] == "model_type" else detail["msg"].removeprefix("Input ")

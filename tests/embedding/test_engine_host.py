@@ -40,6 +40,13 @@ def test_the_host_is_untouched_during_and_after_a_job(capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_the_callers_torch_modes_leave_a_job_alone():
+    expected = fedctl.run(digits_job()).model.params
+    with torch.autocast("cpu"), torch.device("meta"), torch.inference_mode():
+        result = fedctl.run(digits_job())
+    assert result.model.params == expected
+
+
 def test_logs_reach_the_hosts_configuration_with_the_job_and_the_request_bound():
     captured = structlog.testing.LogCapture()
     structlog.configure(processors=[structlog.contextvars.merge_contextvars, captured])

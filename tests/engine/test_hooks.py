@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import os
 import textwrap
 
@@ -8,6 +9,7 @@ import torch
 
 import fedctl
 from fedctl import FLModel, SpecError, hookimpl
+from fedctl.catalogue import Catalogue
 from support import cli, events, job
 
 
@@ -117,6 +119,8 @@ def test_installed_plugins(tmp_path, monkeypatch):
     install(tmp_path / "site", "acme-two", "twin = {}:Flow", flow)
     install(tmp_path / "site", "acme-broken", "broken = {}", "raise RuntimeError('no licence key')")
     install(tmp_path / "site", "acme-picky", "picky = {}", "@fedctl.hookimpl\ndef sample_clients(): return ['site-1']")
+    odd = "import dataclasses\nPart = dataclasses.make_dataclass('Part', [('x', 'Undefined')])\n"
+    install(tmp_path / "site", "acme-odd", "odd = {}:Flow", f"{odd}{flow}    def __init__(self, part: Part): pass")
     monkeypatch.syspath_prepend(tmp_path / "site")
     assert len(fedctl.run(job(workflow="solo")).history) == 1
     with pytest.raises(SpecError, match=r"offered by acme-(one|two) .* and acme-(one|two)"):
@@ -125,6 +129,7 @@ def test_installed_plugins(tmp_path, monkeypatch):
         fedctl.run(job(workflow="broken"))
     for plugins, clients in (([], {"site-1", "site-2"}), (["picky"], {"site-1"})):
         assert {event["client"] for event in events(fedctl.run(job(plugins=plugins)).path, "task_sent")} == clients
+    assert '"const": "odd"' in json.dumps(Catalogue().schema())
     listing = cli("list", env={**os.environ, "PYTHONPATH": str(tmp_path / "site")}).stdout
     assert "solo (from acme-good)" in listing
     assert "acme-broken failed to load" in listing

@@ -22,6 +22,10 @@ def problems(spec, **options):
     return dict(caught.value.errors)
 
 
+def typed_model(dtype: torch.dtype):
+    return torch.nn.PReLU(dtype=dtype)
+
+
 def test_every_error_is_reported_by_its_path():
     found = problems(
         digits_job(
@@ -52,6 +56,7 @@ def test_every_error_is_reported_by_its_path():
         ({"clients": {"count": 2, "config": {"site-3": {}}}}, "clients.config.site-3", "no such client"),
         ({"clients": {"count": 10**9}}, "clients.count", "10000000"),
         ({"workflow": {"num_rounds": 1}}, "workflow.type", "is a name"),
+        ({"model": {"type": typed_model, "dtype": "float32"}}, "model.dtype", "JSON cannot hold"),
         ({"clients": 3}, "clients", '{"count": 3}'),
         ({"workflow": "FEDAVG"}, "workflow", "did you mean 'fedavg'"),
         ({"model": "nets.py:Net"}, "model", "not a module's name"),
@@ -254,12 +259,14 @@ def test_options_as_people_annotate_them_reach_a_worker():
 
 
 @pytest.mark.parametrize(("hosts", "jobs"), [(torch.float64, torch.float32), (torch.float32, torch.float64)])
-def test_without_workers_a_job_has_a_workers_folder_and_dtype(hosts, jobs, request):
+def test_without_workers_a_job_has_a_workers_folder_and_dtype(hosts, jobs, request, monkeypatch):
+    monkeypatch.setattr(sys, "path", ["", *sys.path])  # as in a notebook
+    Path("beside_the_notebook.py").touch()
     path = write_job(job(model="nets:build", trainer="support:AddOne"), "a/job.json")
     Path("a/size.txt").write_text("3")
     chosen = "" if jobs is torch.float32 else f"torch.set_default_dtype({jobs})"
     Path("a/nets.py").write_text(
-        f"import torch\n{chosen}\nbuild = lambda: torch.nn.PReLU(int(open('size.txt').read()))"
+        f"import torch, beside_the_notebook\n{chosen}\nbuild = lambda: torch.nn.PReLU(int(open('size.txt').read()))"
     )
     request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
     torch.set_default_dtype(hosts)
