@@ -46,7 +46,6 @@ if TYPE_CHECKING:
     from fedctl.hookspecs import hookimpl as hookimpl
     from fedctl.jobcode import JobCode as JobCode
     from fedctl.jobcode import import_path as import_path
-    from fedctl.jobrun import Result as Result
     from fedctl.layout import Layout as Layout
     from fedctl.layout import Role as Role
     from fedctl.local.arena import Arena as Arena
@@ -66,6 +65,7 @@ if TYPE_CHECKING:
     from fedctl.population import Population as Population
     from fedctl.population import Roster as Roster
     from fedctl.registry import Registry as Registry
+    from fedctl.results import Result as Result
     from fedctl.rundir import write_atomically as write_atomically
     from fedctl.runtime import Runtime as Runtime
     from fedctl.runtime import describe_error as describe_error
@@ -111,7 +111,6 @@ _MODULES = {
     "gossip.topology": "Topology",
     "hookspecs": "hookimpl",
     "jobcode": "JobCode import_path",
-    "jobrun": "Result",
     "layout": "Layout Role",
     "local.arena": "Arena",
     "local.executor": "LocalExecutor",
@@ -124,6 +123,7 @@ _MODULES = {
     "policy": "Policy",
     "population": "ClientInfo Population Roster",
     "registry": "Registry",
+    "results": "Result",
     "rundir": "write_atomically",
     "runtime": "Runtime describe_error",
     "shipping": "ship unship",

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 from fedctl.local.process import WorkerProcess
 
 if TYPE_CHECKING:
-    from fedctl.jobrun import JobRun, Result
+    from fedctl.jobrun import JobRun
     from fedctl.plan import SpecSource
+    from fedctl.results import Result
 
 
 def run(

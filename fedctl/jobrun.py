@@ -2,15 +2,10 @@
 
 import contextlib
 import ctypes
-import platform
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
-
-import torch
 
 from fedctl.capture import capture, check_same_job, restore
 from fedctl.checkpoint_folder import Checkpoint, CheckpointFolder
@@ -19,30 +14,17 @@ from fedctl.errors import JobCancelledError, JobError, Problem, SpecError
 from fedctl.events import EventLog
 from fedctl.executor import ExecutorContext
 from fedctl.failures import Cancelled, failure_of, first_of
-from fedctl.hoststate import single_threaded
+from fedctl.hoststate import single_threaded, without_callers_modes
 from fedctl.local.process import WorkerProcess, usable_cores
 from fedctl.model import FLModel
 from fedctl.plan import Plan, make_plan
 from fedctl.policy import Policy
 from fedctl.progress import GoalReached
 from fedctl.resolver import jsonable
+from fedctl.results import Result as Result
+from fedctl.results import summarise
 from fedctl.rundir import RunDirectory, unsavable
 from fedctl.session import Session
-from fedctl.spec import FORMAT_VERSION
-
-
-@dataclass
-class Result:
-    """``model`` is the last one saved, ``history`` the lines of history.jsonl, and ``path`` the run directory."""
-
-    model: FLModel
-    history: list[dict[str, Any]]
-    path: Path
-
-    @property
-    def metrics(self) -> dict[str, Any]:
-        """The last round's."""
-        return self.history[-1]["metrics"] if self.history else {}
 
 
 class JobRun:
@@ -131,7 +113,7 @@ class JobRun:
         with contextlib.ExitStack() as stack:
             stack.callback(self.abandon)
             stack.enter_context(single_threaded())
-            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(without_callers_modes())
             log_path = directory.path / "events.jsonl"
             events = self.events = EventLog(log_path, self.label, plan.plugins, plan.workflow.confidential)
             stack.callback(events.close)
@@ -226,26 +208,7 @@ class JobRun:
                 session.progress.checkpointer.close(capture(session, None))
 
     def _summarise(self, events: EventLog, failure: BaseException | None) -> None:
-        cancelled = isinstance(failure, JobCancelledError | KeyboardInterrupt)
-        history, session = self.directory.history, self._session
-        tally = vars(session.exchange.tally) if session else {}
-        tasks = {outcome: tally.get(outcome, 0) for outcome in ("results", "failed", "lost", "empty")}
-        summary: dict[str, Any] = {
-            "format_version": FORMAT_VERSION,
-            "name": self.plan.spec.name,
-            "status": "cancelled" if cancelled else "failed" if failure else "completed",
-            "error": None if cancelled or failure is None else str(failure) or repr(failure),
-            "resumable": self.plan.workflow.resumable,
-            "rounds": len(history),
-            "metrics": history[-1]["metrics"] if history else {},
-            "best": session and session.progress.goals.best,
-            "tasks": None if self.plan.workflow.confidential else tasks,
-            "versions": {
-                "fedctl": version("fedctl"),
-                "torch": str(torch.__version__),
-                "python": platform.python_version(),
-            },
-        }
+        summary = summarise(self.plan, self.directory.history, self._session, failure)
         self.summary = {**summary, "elapsed": round(events.elapsed, 3)}
         if self._has_begun or not (self.directory.path / "summary.json").exists():
             self.directory.write_json("summary.json", self.summary)
