@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors
-import torch
 from torch import Tensor
 
 from fedctl.checkpoint_format import Head, refused_if_invalid
@@ -17,7 +16,8 @@ from fedctl.errors import SpecError
 from fedctl.rundir import save_tensors
 from fedctl.spec import FORMAT_VERSION
 from fedctl.statelog import StateLog, read_states, store_states
-from fedctl.values import Decoder, from_storable, to_storable, to_tensors
+from fedctl.tensorfile import bytes_of, from_storable, to_storable
+from fedctl.values import Decoder, to_tensors
 
 _KEPT = 2
 _NUMBER = "[0-9]" * 12
@@ -36,8 +36,7 @@ def checksum(tensors: Mapping[str, Tensor], states: str) -> str:
     total = zlib.crc32(states.encode())
     for name, tensor in sorted(tensors.items()):
         total = zlib.crc32(json.dumps([name, str(tensor.dtype), list(tensor.shape)]).encode(), total)
-        if tensor.numel():
-            total = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, total)
+        total = zlib.crc32(bytes_of(tensor), total)
     return f"{total:08x}"
 
 

@@ -20,7 +20,7 @@ from torch import Tensor
 from fedctl.errors import JobError, SpecError
 from fedctl.layout import Layout
 from fedctl.params import Params
-from fedctl.values import FILE_DTYPES
+from fedctl.tensorfile import FILE_DTYPES
 
 T = TypeVar("T")
 _LOCK_ATTEMPTS = 40

@@ -5,11 +5,10 @@ They are JSON values, tuples, dicts with integer keys, tensors and ``Params``. N
 
 import json
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -17,23 +16,24 @@ from fedctl.layout import Group, Layout
 from fedctl.params import Params
 from fedctl.roles import Ends
 from fedctl.store import Allocator, Store, allocator_for
+from fedctl.tensorfile import FILE_DTYPES, dumps, views_of
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _DOCUMENT = "json"
 MAX_DEPTH = 64
-# Those that safetensors both writes and reads.
-FILE_DTYPES = frozenset({
-    torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64, torch.int8, torch.int16, torch.int32,
-    torch.int64, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz, torch.float16,
-    torch.bfloat16, torch.float32, torch.float64, torch.complex64,
-})  # fmt: skip
-_AS_PAIRS = "j"  # ends the name of a complex tensor that is stored as pairs of reals
 
 
-def freeze(value: Any, where: str, arrays: bool = False, depth: int = 0) -> Any:
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def freeze(
+    value: Any, where: str, arrays: bool = False, take: Callable[[Tensor], Tensor] = _copy, depth: int = 0
+) -> Any:
     """A deep copy that later changes cannot reach. Raises TypeError naming the key of anything that cannot be kept.
 
     ``arrays`` is for messages, which are only read: it takes a NumPy array as a tensor, and any mapping or tuple.
+    A ``take`` that does not copy suits a caller that has done with the result at once.
     """
     if type(value) in _SCALARS:
         return value
@@ -47,13 +47,13 @@ def freeze(value: Any, where: str, arrays: bool = False, depth: int = 0) -> Any:
         entries = {
             key if type(key) is str else _key(key, where): item
             if type(item) in _SCALARS
-            else freeze(item, f"{where}[{key!r}]", arrays, depth + 1)
+            else freeze(item, f"{where}[{key!r}]", arrays, take, depth + 1)
             for key, item in value.items()
         }
         return Counter(entries) if isinstance(value, Counter) else entries
     if isinstance(value, list | tuple):
         items = [
-            item if type(item) in _SCALARS else freeze(item, f"{where}[{i}]", arrays, depth + 1)
+            item if type(item) in _SCALARS else freeze(item, f"{where}[{i}]", arrays, take, depth + 1)
             for i, item in enumerate(value)
         ]
         return items if isinstance(value, list) else tuple(items)
@@ -62,7 +62,7 @@ def freeze(value: Any, where: str, arrays: bool = False, depth: int = 0) -> Any:
             raise TypeError(f"{where} is a sparse, nested or meta tensor, which cannot be stored")
         if value.dtype not in FILE_DTYPES and not value.is_complex():
             raise TypeError(f"{where} is a tensor of {value.dtype}, which cannot be stored")
-        return value.detach().clone(memory_format=torch.contiguous_format)
+        return take(value.detach())
     if arrays and isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return torch.from_numpy(value.copy())
     if isinstance(value, np.integer | np.bool_):
@@ -205,25 +205,10 @@ def from_tensors(tensors: Mapping[str, Tensor], allocator: Allocator | None = No
         raise ValueError(f"not an encoded value: {type(error).__name__}: {error}") from None
 
 
-def to_storable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Of the complex dtypes, safetensors knows only complex64."""
-    return dict(
-        (name, tensor) if tensor.dtype in FILE_DTYPES else (name + _AS_PAIRS, torch.view_as_real(tensor))
-        for name, tensor in tensors.items()
-    )
-
-
-def from_storable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {
-        name.removesuffix(_AS_PAIRS): torch.view_as_complex(tensor) if name.endswith(_AS_PAIRS) else tensor
-        for name, tensor in tensors.items()
-    }
-
-
 def encode_value(value: Any, where: str = "value") -> bytes:
     """Any storable value as safetensors bytes."""
-    return safetensors.torch.save(to_storable(to_tensors(freeze(value, where))))
+    return dumps(to_tensors(freeze(value, where, take=lambda tensor: tensor.resolve_conj().resolve_neg())))
 
 
 def decode_value(encoded: bytes, allocator: Allocator | None = None) -> Any:
-    return from_tensors(from_storable(safetensors.torch.load(encoded)), allocator)
+    return from_tensors(views_of(encoded), allocator)

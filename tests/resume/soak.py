@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import copy
 import itertools
+import math
 import multiprocessing
 import os
 import random
@@ -39,13 +40,12 @@ EXECUTORS = {
     "ray": {"type": "ray", "address": ray_cluster.ADDRESS},
 }
 NAMES = [*WORKFLOWS, "cross_site"]
-# Real sites reply in any order. Under these options the order changes nothing but rounding.
-_IN_STEP = {"type": "fedbuff", "concurrency": 3, "min_received_num": 3, "broadcast_manner": "after_aggregating"}
+# Real sites reply in any order. Under these options the order changes nothing but rounding; a time budget has to go.
 UNTIMED = {
     "fedavg": {"type": "fedavg", "num_clients": 2, "server_optimizer": "momentum"},
     "fedasync": {"type": "fedasync", "concurrency": 1},
-    "fedbuff": {**_IN_STEP, "server_optimizer": "momentum"},
-    "fedbuff-time-up": {**_IN_STEP, "time_budget": 3600},
+    "fedbuff": {"type": "fedbuff", "min_received_num": 3, "broadcast_manner": "after_aggregating"},
+    "fedbuff-time-up": {"type": "fedbuff", "concurrency": 1, "min_received_num": 2, "server_optimizer": "momentum"},
     "fedcrdt": {"type": "fedcrdt", "round_end_fraction": 1.0},
     "gossip": {"type": "gossip", "sync_freq": 0},
 }
@@ -114,11 +114,11 @@ class Run:
         history = self.output / "history.jsonl"
         return history.read_bytes().count(b"\n") if history.exists() else 0
 
-    def reach(self, rounds):
+    def reach(self, rounds, or_seconds=math.inf):
         """False if the job has ended."""
-        deadline = time.monotonic() + SECONDS_A_STEP
-        while self.controller.is_alive() and self.rounds() < rounds:
-            assert time.monotonic() < deadline, f"stuck after {self.rounds()} rounds"
+        start = time.monotonic()
+        while self.controller.is_alive() and self.rounds() < rounds and time.monotonic() < start + or_seconds:
+            assert time.monotonic() < start + SECONDS_A_STEP, f"stuck after {self.rounds()} rounds"
             time.sleep(0.002)
         assert not self.controller.exitcode, (self.folder / "log").read_text()[-3000:]
         return self.controller.is_alive()
@@ -164,9 +164,8 @@ def break_often(run, rounds, resumable, count, rng):
     kills = Counter()
     for target in sorted(rng.sample(range(1, rounds), count)):
         is_controller, delay = resumable and rng.random() < 0.5, rng.uniform(0, 0.015)
-        if is_controller and rng.random() < 0.2:  # while it starts, or restores a checkpoint
-            delay *= 100 * rng.random()
-        elif not run.reach(max(target, run.rounds() + 1)):
+        while_starting = rng.uniform(0, 2) if is_controller and rng.random() < 0.2 else math.inf
+        if not run.reach(max(target, run.rounds() + 1), while_starting):
             break
         time.sleep(delay)
         kills["controller" if is_controller else "worker"] += (

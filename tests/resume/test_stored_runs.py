@@ -13,7 +13,7 @@ import torch
 from resume_kit import checkpoints, contents, interrupted, outcome, toy_job
 
 import fedctl
-from fedctl.values import FILE_DTYPES
+from fedctl.tensorfile import FILE_DTYPES, from_storable
 from support import events, job, read_lines
 
 
@@ -130,8 +130,12 @@ def test_a_model_that_safetensors_cannot_hold_is_refused_before_it_trains():
 @pytest.mark.parametrize("dtype", sorted({*FILE_DTYPES, torch.complex128}, key=str), ids=str)
 def test_a_state_keeps_every_dtype_and_any_strides(dtype):
     whole = torch.arange(6).view(2, 3).to(dtype)
-    tensors = [whole, whole.T, whole[0, 1], whole[:0], whole.conj()]
-    for back, tensor in zip(fedctl.decode_value(fedctl.encode_value(tensors)), tensors, strict=True):
+    tensors = [whole, whole.T, whole[0, 1], whole[:0], whole.conj(), whole[:1, 0], whole[0, ::2]]
+    encoded = fedctl.encode_value(tensors)
+    assert fedctl.from_tensors(from_storable(safetensors.torch.load(encoded)))[1].tolist() == whole.T.tolist()
+    for tensor in fedctl.decode_value(encoded):
+        tensor.zero_()  # which must not reach the bytes
+    for back, tensor in zip(fedctl.decode_value(encoded), tensors, strict=True):
         assert (back.dtype, back.shape, back.tolist()) == (dtype, tensor.shape, tensor.tolist())
 
 
