@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedctl import FLModel, Params, Registry, Role, WeightedMean, hookimpl
 
-_CPU_BLOCK = 1 << 17  # elements, so that a block stays in the cache
+_CPU_BLOCK = 1 << 19  # elements, so that a block stays in the cache
 _ACCELERATOR_BLOCK = 1 << 25
 _FEW_ROWS = 16
 
@@ -99,9 +99,10 @@ def _blocks(flats: Sequence[Tensor]) -> Iterator[tuple[slice, Tensor]]:
     """Stretches of one flat buffer, in float32 or wider, with a row for each model."""
     rows = [flat.view(flat.dtype.to_real()) for flat in flats]
     width = max(2048, (_CPU_BLOCK if rows[0].is_cpu else _ACCELERATOR_BLOCK) // len(rows))
-    for number, pieces in enumerate(zip(*(row.split(width) for row in rows), strict=True)):
-        block = torch.stack(pieces)
-        yield slice(number * width, (number + 1) * width), block.to(torch.promote_types(block.dtype, torch.float32))
+    width = width // 32 * 32 + 16  # rows a power of two apart would evict each other from the cache
+    for start in range(0, len(rows[0]), width):
+        block = torch.stack([row[start : start + width] for row in rows])
+        yield slice(start, start + width), block.to(torch.promote_types(block.dtype, torch.float32))
 
 
 def _trimmed_mean(models: Sequence[Params], cut: int) -> Params:

@@ -27,7 +27,7 @@ def test_flowers_vectors(case):
 
 
 def test_a_hundred_models_over_several_blocks():
-    rows = np.random.default_rng(0).normal(size=(100, 5000)).astype(np.float32)
+    rows = np.random.default_rng(0).normal(size=(100, 6000)).astype(np.float32)
     np.testing.assert_allclose(combine(Median(), rows), np.median(rows, axis=0), atol=1e-6)
     np.testing.assert_allclose(combine(TrimmedMean(0.29), rows), np.sort(rows, axis=0)[29:71].mean(axis=0), atol=1e-6)
     scores = [np.sort(np.square(rows - row).sum(axis=1))[1:79].sum() for row in rows]
