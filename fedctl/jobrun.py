@@ -49,7 +49,7 @@ class JobRun:
 
     @classmethod
     def new(cls, plan: Plan, output: Path | None = None, root: Path = Path("runs")) -> Self:
-        with contextlib.ExitStack() as undo, _refused_without_access(output or root):
+        with contextlib.ExitStack() as undo, _refused_without_access(f"cannot make the run directory {output or root}"):
             undo.callback(plan.close)
             directory = RunDirectory.create(output) if output else RunDirectory.create_under(root, plan.spec.name)
             undo.callback(directory.close)
@@ -67,7 +67,7 @@ class JobRun:
         base: Path | None = None,
     ) -> Self:
         """Raises SpecError, having changed nothing, if the run cannot be continued."""
-        with contextlib.ExitStack() as undo, _refused_without_access(path):
+        with contextlib.ExitStack() as undo, _refused_without_access(f"cannot resume {path}"):
             directory = RunDirectory.reopen(path)
             undo.callback(directory.close)
             plan = make_plan(directory.path, settings, base=base, plugins=plugins, policy=policy)
@@ -225,11 +225,11 @@ class JobRun:
 
 
 @contextlib.contextmanager
-def _refused_without_access(path: Path) -> Iterator[None]:
+def _refused_without_access(what: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise SpecError(f"cannot use {error.filename or path}: {error.strerror or error}") from None
+        raise SpecError(f"{what}: {error}") from None
 
 
 def _write_resolved(plan: Plan, resolved: dict[str, Any]) -> None:

@@ -24,6 +24,7 @@ from fedctl.tensorfile import FILE_DTYPES
 
 T = TypeVar("T")
 _LOCK_ATTEMPTS = 40
+_STAGING = ".partial"  # a folder, to catch a writer's own temporary files too
 
 
 def _sync(path: Path) -> None:
@@ -36,7 +37,7 @@ def _sync(path: Path) -> None:
 
 def write_atomically(path: Path, write: Callable[[Path], T]) -> T:
     """Whatever happens, ``path`` holds its old content or the whole new one."""
-    staging = path.parent / ".partial"  # a folder, to catch the writer's own temporary files too
+    staging = path.parent / _STAGING
     staging.mkdir(parents=True, exist_ok=True)
     try:
         written = write(staging / path.name)
@@ -80,6 +81,14 @@ def _is_history_line(line: object) -> bool:
     return False
 
 
+def _is_unused(path: Path) -> bool:
+    """Empty, or as a run leaves it that is killed before its job.json is in place."""
+    return all(
+        entry.name == _STAGING or (entry.name == "history.jsonl" and not entry.stat().st_size)
+        for entry in path.iterdir()
+    )
+
+
 class RunDirectory:
     """Holds the directory's lock until ``close``. ``history`` mirrors history.jsonl."""
 
@@ -98,14 +107,13 @@ class RunDirectory:
 
     @classmethod
     def create(cls, path: Path) -> Self:
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            if any(path.iterdir()):
-                raise SpecError(f"{path} is not empty, and a run never overwrites: choose another, or resume it")
-            (path / "history.jsonl").touch(exist_ok=False)
-        except OSError as error:
-            raise SpecError(f"cannot make the run directory {path}: {error.strerror}") from None
-        return cls(path)
+        path.mkdir(parents=True, exist_ok=True)
+        if _is_unused(path):
+            self = cls(path)
+            if _is_unused(path):  # a whole run may have passed while this one waited for the lock
+                return self
+            self.close()
+        raise SpecError(f"{path} is not empty, and a run never overwrites: choose another, or resume it")
 
     @classmethod
     def create_under(cls, root: Path, name: str) -> Self:
@@ -117,9 +125,9 @@ class RunDirectory:
             try:
                 path.mkdir(parents=True)
                 break
-            except OSError as error:
-                if not path.exists():
-                    raise SpecError(f"cannot make the run directory {path}: {error.strerror}") from None
+            except FileExistsError:
+                if not path.exists():  # it is the root that is in the way
+                    raise
         return cls.create(path)
 
     @classmethod

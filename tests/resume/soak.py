@@ -101,7 +101,6 @@ class Run:
         if (self.output / "job.json").exists():
             self.controller = self._fork(fedctl.resume, self.output)
         else:  # the run had not begun
-            shutil.rmtree(self.output, ignore_errors=True)
             self.controller = self._fork(fedctl.run, self.job, self.output)
         self._start_sites()
 

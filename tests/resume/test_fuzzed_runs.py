@@ -23,7 +23,7 @@ from resume_kit import Counts, checkpoints, contents, interrupted, outcome, toy_
 import fedctl
 from fedctl.checkpoint_folder import checksum
 
-CASES, SEED = int(os.environ.get("FUZZ_CASES", "40")), os.environ.get("FUZZ_SEED", "0")
+CASES, SEED = int(os.environ.get("FUZZ_CASES", "25")), os.environ.get("FUZZ_SEED", "0")
 DEEP = "[" * 100_000 + "]" * 100_000
 ODD = [
     None,

@@ -55,9 +55,11 @@ def test_a_kill_at_each_step_of_a_save_leaves_a_run_that_resumes(kill):
     spec = toy_job(num_rounds=3)
     expected = outcome(fedctl.run(spec, "unbroken").path)
     restarts = set()
-    for step in itertools.count(2):  # by when job.json is in place
+    for step in itertools.count():
         if not kill(f"step-{step}", spec=spec, at_operation=step):
             break
+        if not Path(f"step-{step}/job.json").exists():
+            assert outcome(fedctl.run(spec, f"step-{step}").path) == expected
         fedctl.resume(f"step-{step}")
         assert outcome(f"step-{step}") == expected
         assert not list(Path(f"step-{step}").rglob(".partial/*"))
