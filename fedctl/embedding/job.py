@@ -13,8 +13,9 @@ from fedctl.embedding.records import is_held, read_record, stored_result
 from fedctl.embedding.stream import EventStream, Feed, new_signal
 from fedctl.errors import JobCancelledError, JobError, SpecError
 from fedctl.failures import CRASHED, release_frames
-from fedctl.jobrun import JobRun, Result
+from fedctl.jobrun import JobRun
 from fedctl.memory import trim_heap
+from fedctl.results import Result
 
 Status = Literal["queued", "running", "completed", "failed", "cancelled", "interrupted"]
 _GRACE_SECONDS = 2.0  # for a cancelled job to notice by itself

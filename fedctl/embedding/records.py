@@ -11,9 +11,9 @@ from typing import Any
 import safetensors.torch
 
 from fedctl.jobcode import import_path
-from fedctl.jobrun import Result
 from fedctl.model import FLModel
 from fedctl.policy import Policy
+from fedctl.results import Result
 from fedctl.rundir import RunDirectory
 
 
