@@ -100,6 +100,7 @@ REFUSED = {
     "line 4: 5 cells.*before column 'outcome'": (CLEAN.replace("a3,", ""), {}),
     "cannot read .*t.csv": (CLEAN.replace("1000", "1,000,000,000"), {}),
     "a quote below line 3 is never closed": (CLEAN.replace("a3", '"a3'), {}),
+    "line 4, column 'id': a lone quote": (CLEAN.replace("a2", '"').replace("a3", '"'), {}),
     "line 6, column 'id': 'Total' looks like a row of totals": (CLEAN + "Total,,140,998.75,2,4\n", {}),
     "line 6, column 'site': 'Mean' looks like": (CLEAN + ",Mean,35,249.7,0.5,well\n", {}),
     "line 6, column 'id': 'a Total' looks like": (CLEAN + "a Total,,140,998.75,2,well\nTotal,,140,998.75,2,well", {}),

@@ -67,8 +67,10 @@ class CsvSheet(Sheet):
                     raise UnicodeError("its first line holds NUL characters")
                 line, delimiter = self._find_header(top)
                 self._file.write("".join(["\n" * line, *top[line:]]).encode())  # which keeps the lines' numbers
+                self._lines = len(top) - line
                 while chunk := text.read(1 << 20):
                     self._file.write(chunk.encode())
+                    self._lines += chunk.count("\n")
         except (UnicodeError, LookupError) as error:
             advice = 'save it as "CSV UTF-8", or name its encoding, such as "cp1252" or "utf-16"'
             raise refusal(f"{self.path} cannot be read as {encoding} ({error}); {advice}", "encoding") from None
@@ -118,6 +120,8 @@ class CsvSheet(Sheet):
         if self._END not in kinds[-1:]:
             after = f"below line {self._record(len(kinds) - 1)[0]}" if len(kinds) else "in the first row"
             raise refusal(f"{self.path}: a quote {after} is never closed")
+        if np.count_nonzero(kinds != self._END) < self._lines:
+            self._refuse_ditto_marks()
         records = np.flatnonzero((kinds != self._BLANK) & (kinds != self._END))
         totals = np.flatnonzero(kinds == self._MAYBE_TOTAL)
         if len(totals) and (totals[0] == records[-1] or _add_up(totals, np.setdiff1d(records, totals), numbers)):
@@ -125,10 +129,21 @@ class CsvSheet(Sheet):
             raise self._fault_at(totals[0], position, "looks like a row of totals; remove every such row")
         return records
 
-    def _record(self, record: int) -> tuple[int, list[str]]:
+    def _refuse_ditto_marks(self) -> None:
+        """Two cells that are each a lone quote make valid CSV, in which the rows between them are one cell."""
+        delimiter = self._parameters["delim"]
+        ends = {delimiter * 2, f"{delimiter}\n", f"\n{delimiter}"}
+        for line, cells in self._records():
+            for name, cell in zip(self.names, cells, strict=False):
+                if cell[:1] + cell[-1:] in ends and cell.count(delimiter) == cell.count("\n") * (len(self.names) - 1):
+                    raise refusal(f"{self.path}, line {line}, column {name!r}: a lone quote joins it to a line above")
+
+    def _records(self) -> Iterator[tuple[int, list[str]]]:
         self._file.seek(0)
-        rows = _rows((line.decode() for line in self._file), self._parameters["delim"])
-        return next(itertools.islice(rows, record, None))
+        return _rows((line.decode() for line in self._file), self._parameters["delim"])
+
+    def _record(self, record: int) -> tuple[int, list[str]]:
+        return next(itertools.islice(self._records(), record, None))
 
     def _locate(self, record: int, position: int) -> tuple[str, str]:
         line, cells = self._record(record)
