@@ -52,6 +52,7 @@ class CheckpointFolder:
 
     def write(self, rounds: int, value: Any, states: Mapping[int, bytes], versions: Mapping[int, int]) -> None:
         path = self._path / f"{rounds:012d}.safetensors"
+        self._path.mkdir(mode=0o700, exist_ok=True)  # clients' states can tell as much as their data
         try:
             log = store_states(states, versions, self._logs[0], path.with_suffix(".states")) if states else None
             named = f"{log.path.name} {log.size} {log.checksum:08x}" if log else ""

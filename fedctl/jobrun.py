@@ -21,8 +21,7 @@ from fedctl.plan import Plan, make_plan
 from fedctl.policy import Policy
 from fedctl.progress import GoalReached
 from fedctl.resolver import jsonable
-from fedctl.results import Result as Result
-from fedctl.results import summarise
+from fedctl.results import Result, summarise
 from fedctl.rundir import RunDirectory, unsavable
 from fedctl.session import Session
 

@@ -110,8 +110,10 @@ def test_a_path_need_not_be_utf_8():
     assert events(run, "job_resumed")[0]["rounds"] == 3
 
 
-def test_whoever_may_read_the_history_may_read_the_rest():
-    assert len({stat.S_IMODE(path.stat().st_mode) for path in contents(fedctl.run(toy_job()).path)}) == 1
+def test_models_follow_the_umask_and_checkpoints_are_the_owners_alone():
+    modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in fedctl.run(toy_job()).path.iterdir()}
+    assert modes.pop("checkpoint") == 0o700
+    assert set(modes.values()) == {modes["history.jsonl"]}
 
 
 def test_no_rounds_give_the_initial_model():
