@@ -58,7 +58,7 @@ def round_at_sites(*shape):
 def network():
     for sites in (2, 8):
         yield f"network: a round of {sites} sites, 1 kB model", f"{round_at_sites(sites, 200, 1, 250) * 1e3:.1f} ms"
-    for count in (1, 10_000):
+    for count in (10, 10_000):
         seconds = round_at_sites(2, 30, count, 1_000_000 // count)
         yield f"network: a round of 2 sites, 4 MB in {count:,} tensors", f"{seconds * 1e3:.1f} ms"
 

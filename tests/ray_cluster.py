@@ -88,6 +88,7 @@ def isolated_cluster(nodes=2):
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this makes Ray use loopback
         "RAY_enable_worker_prestart": "0",
+        "RAY_free_objects_period_milliseconds": "0",  # as docs/ray.md advises
         "RAY_raylet_start_wait_time_s": "120",  # for a loaded machine
         "FLWR_TELEMETRY_ENABLED": "0",
     }

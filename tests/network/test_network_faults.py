@@ -1,6 +1,8 @@
 """Sites, links and servers that fail."""
 
 import signal
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -190,4 +192,42 @@ def test_a_cancelled_server_frees_its_port_and_its_sites_wait_for_it():
             job.result(10)
         Path("hold").unlink()
         assert fedctl.resume(testbed.output).model.params["w"].item() == 1 + 2 + 3
+        site.result(60)
+
+
+def test_a_script_that_outlives_its_server_says_that_it_repeats_turns():
+    class Interrupts:
+        @fedctl.hookimpl
+        def after_receive(self, controller):
+            if controller.current_round == 2:
+                job.cancel()
+                raise fedctl.JobCancelledError
+
+    Path("train.py").write_text("import fedctl.client as c\nwhile c.is_running():\n    c.send(c.receive())")
+    with Testbed(counting_job(rounds=4, sites=1, trainer={"type": "script", "path": "train.py"})) as testbed:
+        job, site = testbed.serve([Interrupts()]), testbed.join("site-1")
+        with pytest.raises(fedctl.JobCancelledError):
+            job.result(60)
+        fedctl.resume(testbed.output)
+        site.result(60)
+    assert ["repeats a turn" in event["message"] for event in testbed.events("log")] == [True]
+
+
+EXITING_HOST = """
+import threading, fedctl
+
+def serve():
+    threading.main_thread().join()
+    print(engine.submit("deployed.json").result().model.params["w"].item())
+
+engine = fedctl.Engine(root="runs", trusted=True)
+threading.Thread(target=serve).start()
+"""
+
+
+def test_sites_are_served_after_the_hosts_main_thread_has_returned():
+    with Testbed(counting_job(sites=1)) as testbed:
+        site = testbed.join("site-1")
+        host = subprocess.run([sys.executable, "-c", EXITING_HOST], capture_output=True, text=True, timeout=60)
+        assert host.stdout == "6.0\n", host.stderr
         site.result(60)

@@ -1,6 +1,7 @@
 """The live objects that a trainer keeps for each client between its turns."""
 
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -16,6 +17,7 @@ class Residents(Generic[T]):
     def __init__(self, what: str, release: Callable[[T], None]) -> None:
         self._what, self._release = what, release
         self._live: dict[int, T] = {}
+        self._turns: defaultdict[int, set[int]] = defaultdict(set)  # by their seeds, which only a resume repeats
         weakref.finalize(self, _release_all, self._live, release).atexit = False  # type: ignore[misc]
 
     def find(self, client: Client) -> T | None:
@@ -28,11 +30,19 @@ class Residents(Generic[T]):
                 client.log(f"{self._what} starts afresh, since its process was lost: its variables are new", "warning")
             client.reseed(derive_seed(client.job.seed, "resident", client.index))
             self._live[client.index] = build()
+        turns = self._turns[client.index]
+        if client.seed in turns:
+            client.log(
+                f"{self._what} repeats a turn, and its variables keep the turns that the resume undid", "warning"
+            )
+            turns.clear()
+        turns.add(client.seed)
         client.state[_MARK] = True
         return self._live[client.index]
 
     def drop(self, client: Client) -> None:
         client.state.pop(_MARK, None)
+        self._turns.pop(client.index, None)
         if client.index in self._live:
             self._release(self._live.pop(client.index))
 

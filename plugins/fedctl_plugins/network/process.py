@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fedctl import JobCancelledError, SpecError, cleanup_memory
+from fedctl import JobCancelledError, SpecError, cleanup_memory, keep_freed_memory
 from fedctl_plugins.network.copies import site_plan
 from fedctl_plugins.network.kits import Kit
 from fedctl_plugins.network.link import is_loopback
@@ -33,6 +33,7 @@ def run_site(
     ):
         # As in a worker, so that the job's code behaves as it did in simulation.
         plan.workload.code.enter()
+        keep_freed_memory()
         if is_loopback(plan.document["executor"]["address"]) and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(1)  # the server and the other sites share these cores
         try:

@@ -131,6 +131,8 @@ def explain(error: BaseException) -> str:
     if isinstance(error, ValidationError):
         first = error.errors()[0]
         return f"{'.'.join(map(str, first['loc']))[:80]}: {first['msg']}".removeprefix(": ")
+    if isinstance(error, LookupError | TypeError | AttributeError):
+        return f"it is malformed: {error!r}"[:300]
     return (str(error) if isinstance(error, ValueError) else repr(error))[:300]
 
 

@@ -1,8 +1,8 @@
 """The gRPC server, which runs each call on a thread of its own."""
 
 import contextlib
+import queue
 import threading
-import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -24,17 +24,28 @@ class _Threads:
     """A ThreadPoolExecutor would refuse work once the host's main thread has returned, and then hold up its exit."""
 
     def __init__(self) -> None:
-        self._started: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._idle = threading.Semaphore(0)
+        self._threads: list[threading.Thread] = []
 
     def submit(self, work: Callable[..., None], *arguments: Any) -> "Future[None]":
         future: Future[None] = Future()
-        thread = threading.Thread(target=lambda: future.set_result(work(*arguments)), name="fedctl-site", daemon=True)
-        self._started.add(thread)
-        thread.start()
+        self._work.put(lambda: future.set_result(work(*arguments)))
+        if not self._idle.acquire(blocking=False):
+            self._threads.append(threading.Thread(target=self._serve, name="fedctl-site", daemon=True))
+            self._threads[-1].start()
         return future
 
+    def _serve(self) -> None:
+        while work := self._work.get():
+            work()
+            del work
+            self._idle.release()
+        self._work.put(None)
+
     def join(self) -> None:
-        for thread in list(self._started):
+        self._work.put(None)
+        for thread in self._threads:
             thread.join()
 
 
@@ -69,5 +80,6 @@ class Server:
     def stop(self, farewell: Notice | None) -> None:
         """Without a farewell, the sites wait for the server to come back."""
         self._hub.close(farewell, _FAREWELL_SECONDS if farewell else 0)
-        self._server.stop(_FAREWELL_SECONDS if farewell else None).wait()
+        # A grace period takes a new thread, which Python 3.12 refuses to a process that is exiting.
+        self._server.stop(_FAREWELL_SECONDS if farewell or threading.main_thread().is_alive() else None).wait()
         self._threads.join()

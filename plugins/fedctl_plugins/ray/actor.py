@@ -9,7 +9,18 @@ from typing import Any
 import ray
 import torch
 
-from fedctl import Arena, JobError, Runtime, Setup, SpecError, Store, cleanup_memory, describe_error, unship
+from fedctl import (
+    Arena,
+    JobError,
+    Runtime,
+    Setup,
+    SpecError,
+    Store,
+    cleanup_memory,
+    describe_error,
+    keep_freed_memory,
+    unship,
+)
 
 from .folder import JobFolder
 from .parcels import Bytes, bytes_of, pack, store_over, unpack
@@ -29,6 +40,7 @@ class Actor:
 
     def set_up(self, folder: JobFolder, shipped: bytes, on_gpu: bool) -> SpecError | JobError | None:
         torch.set_num_threads(1)
+        keep_freed_memory()
         if on_gpu and not torch.cuda.is_available():
             return JobError("Ray gave a worker a GPU, but PyTorch on that node cannot use CUDA")
         try:

@@ -1,5 +1,6 @@
 """The host's side of the actors: starting them, keeping them fed, and replacing those that are lost."""
 
+import concurrent.futures
 import contextlib
 import queue
 import time
@@ -20,7 +21,9 @@ from .folder import JobFolder
 from .parcels import bytes_of, pack, store_over, unpack
 
 _BATCH_SECONDS = 0.05  # tasks far shorter than this share a call, which costs about a millisecond
+_BYTES_PER_SECOND = 2e9  # roughly, of results on their way back: large ones should not wait for each other
 _STARTS = 3
+_KILL_SECONDS = 3.0
 _STRAGGLER_SECONDS = 10.0
 _POLL_SECONDS = 1.0  # only to notice a closed connection, or a cluster with no room
 _LOST = (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError, ray.exceptions.OutOfMemoryError)
@@ -33,6 +36,7 @@ class _Worker:
     taken: list[Any] = field(default_factory=list)
     lent: list[Store] = field(default_factory=list)
     must_clean: bool = False
+    call: "Future[Any] | None" = None
 
 
 class Crew:
@@ -90,8 +94,8 @@ class Crew:
 
     def _call(self, worker: _Worker, stage: Any, method: Any, *arguments: Any) -> None:
         worker.stage, inbox = stage, self._inbox
-        reference = method.remote(*arguments)
-        reference.future().add_done_callback(lambda future: inbox.put((worker, future)))
+        worker.call = method.remote(*arguments).future()
+        worker.call.add_done_callback(lambda future: inbox.put((worker, future)))
 
     def wait(self, timeout: float | None) -> list[Outcome]:
         require_connection()
@@ -115,9 +119,11 @@ class Crew:
             raise JobError(f"for {self._patience:g} s the Ray cluster has had no room for a worker with {needs}")
 
     def _dispatch(self) -> None:
-        for worker in self._at("idle") if self._backlog else ():
-            fair = -(-len(self._backlog) // len(self._at("idle")))
-            most = max(1, min(fair, int(_BATCH_SECONDS / self._seconds_per_cohort)))
+        if not (idle := self._at("idle")) or not self._backlog:
+            return
+        fair = -(-len(self._backlog) // (len(idle) + len(self._at("running"))))  # the busy ones will want theirs
+        most = max(1, min(fair, int(_BATCH_SECONDS / self._seconds_per_cohort)))
+        for worker in idle:
             if taken := self._backlog.take(most, worker):
                 self._send(worker, taken)
 
@@ -138,6 +144,7 @@ class Crew:
         return self._objects[store][1]
 
     def _read(self, worker: _Worker, future: "Future[Any]") -> list[Outcome]:
+        worker.call = None
         try:
             reply = future.result()
         except _LOST as error:
@@ -152,14 +159,16 @@ class Crew:
             if reply is not None:
                 raise reply
             return []
-        message = unpack(reply[0], self._store_reader(reply, worker.lent))
-        taken, worker.taken, worker.lent = worker.taken, [], []
+        taken, lent, worker.taken, worker.lent = worker.taken, worker.lent, [], []
+        self._dispatch()  # so that the actor works while its results are copied
+        message = unpack(reply[0], self._store_reader(reply, lent))
         if not self._started:
             self._setup = message
             return []
         outcomes: list[Outcome] = message[0]
         if taken:
-            self._seconds_per_cohort = max(message[1] / len(taken), self._seconds_per_cohort / 2, 1e-6)
+            seconds = message[1] + sum(array.nbytes for array in reply[1]) / _BYTES_PER_SECOND
+            self._seconds_per_cohort = max(seconds / len(taken), self._seconds_per_cohort / 2, 1e-6)
         return outcomes
 
     def _store_reader(self, reply: Reply, lent: list[Store]) -> Callable[[Any, Any], Store]:
@@ -191,7 +200,10 @@ class Crew:
     def close(self) -> None:
         workers, self._workers = self._workers, []
         self._objects.clear()
+        calls = [worker.call for worker in workers if worker.call is not None]
         for worker in workers:
-            worker.taken, worker.lent = [], []
-            if ray.is_initialized():
+            worker.taken, worker.lent, worker.call = [], [], None
+        if ray.is_initialized():
+            for worker in workers:
                 ray.kill(worker.actor)
+            concurrent.futures.wait(calls, _KILL_SECONDS)  # a call that is cut off by disconnecting leaks a socket
