@@ -33,7 +33,7 @@ class _ImageConvolution(nn.Conv2d):
         return super().forward(x)
 
 
-def _linear_layers(sizes: list[int]) -> list[nn.Module]:
+def _linear_layers(sizes: list[int]) -> list[nn.Linear | nn.ReLU]:
     return [layer for inputs, outputs in pairwise(sizes) for layer in (nn.Linear(inputs, outputs), nn.ReLU())][:-1]
 
 

@@ -4,6 +4,7 @@ import gc
 import itertools
 import random
 import time
+from collections import namedtuple
 
 import numpy as np
 import pytest
@@ -121,6 +122,8 @@ STACKABLE = {
     "strided": (lambda: cnn(nn.Conv2d(4, 3, (2, 3), (2, 1), (1, 2), (1, 2)), nn.MaxPool2d(3, 2, 1)), IMAGES),
     "reflected": (lambda: cnn(nn.Conv2d(4, 3, 3, 2, 1, padding_mode="reflect"), nn.Upsample(scale_factor=2)), IMAGES),
     "dropout on images": (lambda: cnn(nn.Dropout(0.3), nn.Conv2d(4, 3, 1), nn.Dropout2d(0.3)), IMAGES),
+    "bilinear": (lambda: cnn(nn.Upsample(scale_factor=1.5, mode="bilinear"), nn.AdaptiveMaxPool2d(4)), IMAGES),
+    "heavy convolution": (lambda: cnn(nn.MaxPool2d(3), nn.Conv2d(4, 16, 3, 1, 1), nn.BatchNorm2d(16, 0.1)), IMAGES),
     "group norm": (lambda: cnn(nn.GroupNorm(2, 4), nn.ReLU(inplace=True)), IMAGES),
     "group norm first": (lambda: nn.Sequential(nn.GroupNorm(1, 2), cnn()), IMAGES),
     "instance norm": (lambda: cnn(nn.InstanceNorm2d(4, affine=True, track_running_stats=True)), IMAGES),
@@ -225,11 +228,6 @@ class RarelyClipped(Reversed):
         return grad / max(1, grad.numpy().max() / 99)
 
 
-def channels_last():
-    net = nn.Sequential(nn.Unflatten(1, (1, 2, 3)), nn.Conv2d(1, 2, 1), nn.Conv2d(2, 4, 2), nn.Dropout(), nn.Flatten())
-    return net.to(memory_format=torch.channels_last)
-
-
 CALLS = []
 TICKS = itertools.count()
 UNSTACKABLE = {
@@ -260,7 +258,6 @@ UNSTACKABLE = {
     "forked generator": (lambda: Net(forked_noise), "random numbers"),
     "parameters in one memory": (lambda: sharing_memory(nn.Parameter), "share their memory"),
     "view of a parameter": (lambda: sharing_memory(lambda view: view), "differs from the ordinary"),
-    "dropout in another layout": (channels_last, "differs from the ordinary"),
     "backward inside": (lambda: Net(backward_inside), ".grad"),
     "branch in backward": (lambda: Net(lambda self, x: RarelyClipped.apply(self.a(x))), "tensor values"),
     "tensor from a list": (lambda: Net(lambda s, x: s.a(x) + torch.tensor([x.max().clamp(min=99)])), "tensor values"),
@@ -312,6 +309,23 @@ def test_a_fault_that_shows_only_in_short_batches_falls_back_for_that_cohort():
     assert stacked.resolved["cohort"] > 1 and "tensor values" in stacked.fallbacks[0]
 
 
+def test_a_refused_shape_stays_refused_once_the_model_has_cached_it():
+    def forward(self, x):
+        return self.a(x) + self.zeros.setdefault(len(x), torch.zeros(len(x), 4))
+
+    net = with_attribute(Net(forward), "zeros", {4: torch.zeros(4, 4)})
+    stacked, ordinary = pair(net, VECTORS, sizes=(14, 14, 14))
+    for members in ([0, 1], [0, 1, 2]):
+        assert_same(stacked.train(members=members), ordinary.train(members=members), tolerance=0)
+
+
+def test_dropout_masks_follow_the_models_own_layout():
+    net = cnn(nn.Dropout())
+    net(IMAGES[:2][0])
+    stacked, ordinary = pair(net.to(memory_format=torch.channels_last), IMAGES)
+    assert_same(stacked.train(), ordinary.train())
+
+
 def test_the_proof_does_not_load_lazy_objects():
     class Lazy(dict):
         def items(self):
@@ -361,6 +375,11 @@ class OwnLoss(nn.Module):
 
 def test_dict_batches_and_a_models_own_loss():
     assert_stacks(OwnLoss(), Records(lambda x, y: {"features": x, "label": int(y), "scale": x[0], "unused": 1}))
+
+
+def test_an_input_that_is_a_named_tuple():
+    inputs = namedtuple("inputs", "features scale")
+    assert_stacks(Net(lambda self, x: self.a(x.features * x.scale)), Records(lambda x, y: (inputs(x, x[:1]), y)))
 
 
 @pytest.mark.parametrize("layer", [nn.Dropout(), nn.Tanh()])

@@ -20,5 +20,5 @@ def substitute(tree: Any, kind: type, function: Callable[[Any], Any]) -> Any:
         return {key: substitute(branch, kind, function) for key, branch in tree.items()}
     if isinstance(tree, list | tuple):
         branches = [substitute(branch, kind, function) for branch in tree]
-        return branches if isinstance(tree, list) else tuple(branches)
+        return branches if isinstance(tree, list) else getattr(tree, "_make", tuple)(branches)  # keeps a tuple's names
     return tree

@@ -1,10 +1,12 @@
 """Builds the stacked step for each shape of cohort, and proves every one against ordinary autograd."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+
+from fedctl import SpecError
 
 from ..objective import Objective
 from ..trees import leaves, substitute
@@ -18,6 +20,8 @@ from .replica import Replica, Trial, check_trained
 from .rules import RULES
 from .streams import Stream
 from .vectorize import vectorize
+
+T = TypeVar("T")
 
 
 class Compiler:
@@ -34,7 +38,7 @@ class Compiler:
         self.state, self.frozen = self._replica.state, self._replica.frozen
         self._weights = len(self._replica.parameters)
         self._watch = StateWatch(model=self._replica.module, loss=objective.loss)
-        self._graphs: dict[int, Graph] = {}
+        self._graphs: dict[int, Graph | str] = {}
         self._programs: dict[tuple[int, int, bool], Program | str] = {}
         self._input_layers: dict[int, InputLayer | None] = {}
         self.trained: list[str] = []
@@ -42,9 +46,7 @@ class Compiler:
 
     def graph(self, batch_size: int) -> Graph:
         """One client's forward and backward pass."""
-        if batch_size not in self._graphs:
-            self._graphs[batch_size] = self._record(batch_size)
-        return self._graphs[batch_size]
+        return _once(self._graphs, batch_size, lambda: self._record(batch_size))
 
     def input_layer(self, batch_size: int) -> InputLayer | None:
         """The layer that lets a program take several steps at once, if there is one."""
@@ -55,17 +57,7 @@ class Compiler:
 
     def program(self, members: int, batch_size: int, looks_ahead: bool = False) -> Program:
         shape = members, batch_size, looks_ahead
-        if shape not in self._programs:
-            try:
-                self._programs[shape] = self._compile(*shape)
-            except torch.OutOfMemoryError:
-                raise  # no fault of this shape
-            except Exception as error:
-                self._programs[shape] = reason(error)
-        program = self._programs[shape]
-        if isinstance(program, str):
-            raise UnstackableError(program)
-        return program
+        return _once(self._programs, shape, lambda: self._compile(*shape))
 
     def unrecorded(self, inputs: Sequence[Tensor], sinks: Sequence[Tensor], streams: Sequence[Stream]) -> Step:
         """A `Program` for one member and any batch size, which runs ordinary autograd."""
@@ -145,6 +137,20 @@ def reason(error: Exception) -> str:
     if isinstance(error, UnstackableError):
         return str(error)
     return f"the stacked step raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+
+
+def _once(known: dict[Any, T | str], key: Any, build: Callable[[], T]) -> T:
+    """A refusal is remembered too: a second try could pass, and a worker's history would then decide the bits."""
+    if key not in known:
+        try:
+            known[key] = build()
+        except (torch.OutOfMemoryError, SpecError):
+            raise  # no fault of this shape
+        except Exception as error:
+            known[key] = reason(error)
+    if isinstance(built := known[key], str):
+        raise UnstackableError(built)
+    return built
 
 
 def _row(tensors: dict[str, Tensor], member: int) -> dict[str, Tensor]:

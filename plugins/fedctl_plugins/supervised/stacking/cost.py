@@ -18,7 +18,8 @@ _ACCELERATOR_WIDTH, _ACCELERATOR_PARTS = 128, 8
 # Even one client gains from a recorded step, but a larger step's proof takes seconds and several times its memory.
 _LARGEST_CPU_STEP = 128 * _MIB
 _COMMON_SHARE = 0.25
-_LEAST_RECORDED_SHARE = 0.01  # of all steps. A recording costs as much as some fifty uses of it save.
+# A recording must be used a hundred times or so to repay its cost.
+_LEAST_RECORDED_SHARE, _LEAST_RECORDED_CLIENTS = 0.01, 4
 _MOST_RECORDED_SIZES = 16
 
 
@@ -62,7 +63,8 @@ class ShortBatches:
                 ends[size % batch_size] += count
                 steps += count * -(-size // batch_size)
         self.stacked = {size for size, count in ends.items() if count >= _COMMON_SHARE * ends.total()}
-        frequent = {size for size, count in ends.items() if count >= _LEAST_RECORDED_SHARE * steps}
+        least = max(_LEAST_RECORDED_CLIENTS, _LEAST_RECORDED_SHARE * steps)
+        frequent = {size for size, count in ends.items() if count >= least}
         self.recorded = self.stacked | frequent if len(frequent) <= _MOST_RECORDED_SIZES else self.stacked
         unrecorded = sum(count for size, count in ends.items() if size and size not in self.recorded)
         self.unrecorded_share = unrecorded / max(1, steps)

@@ -51,23 +51,34 @@ def _part_gradients(members: int, gradients: tuple[Tensor | None, ...], mask: li
     return _from_channels(members, x), _part(members, weight), _part(members, bias)
 
 
-def _is_light(weight: Tensor, x: Tensor) -> bool:
-    """A convolution with its channels last has to rearrange its weights, which pays only if the images are larger."""
-    return weight.numel() <= 2 * x.numel()
+def _suits_channels_last(weight: Tensor, x: Tensor) -> bool:
+    """The weights must be rearranged too, which pays only if the images are larger. float64 has no such kernels."""
+    return weight.numel() <= 2 * x.numel() and x.dtype is not torch.float64
+
+
+def _is_shared(members: int, *tensors: Tensor | None) -> bool:
+    """Whether all members have the same of each, as with a frozen layer."""
+    return members > 1 and all(tensor is None or tensor.stride(0) == 0 for tensor in tensors)
 
 
 @_rule(aten.convolution.default)
 def _convolution(members: int, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
     *geometry, groups = options
-    images = _as_channels(x, _is_light(weight, x))
+    if _is_shared(members, weight, bias):
+        one = [None if tensor is None else tensor[:1] for tensor in (weight, bias)]
+        return _part(members, _convolution(1, x.flatten(0, 1)[None], *one, *options)[0])
+    images = _as_channels(x, _suits_channels_last(weight, x))
     return _from_channels(members, aten.convolution(images, _join(weight), _join(bias), *geometry, groups * members))
 
 
 @_rule(aten.convolution_backward.default)
 def _convolution_backward(members: int, grad: Tensor, x: Tensor, weight: Tensor, bias_shape: Any, *options: Any) -> Any:
     *geometry, groups, mask = options
+    if _is_shared(members, weight) and not any(mask[1:]):
+        joined = [tensor.flatten(0, 1)[None] for tensor in (grad, x)]
+        return _part(members, _convolution_backward(1, *joined, weight[:1], bias_shape, *options)[0][0]), None, None
     bias_shape = bias_shape and [bias_shape[0] * members]
-    images = [_as_channels(tensor, _is_light(weight, x)) for tensor in (grad, x)]
+    images = [_as_channels(tensor, _suits_channels_last(weight, x)) for tensor in (grad, x)]
     gradients = aten.convolution_backward(*images, _join(weight), bias_shape, *geometry, groups * members, mask)
     return _part_gradients(members, gradients, mask)
 
@@ -177,7 +188,7 @@ for _op in (
 @_rule(aten.addmm.default)
 def _addmm(members: int, bias: Tensor, x: Tensor, weight: Tensor, **scales: Any) -> Tensor:
     bias = bias.reshape(members, *[1] * (3 - bias.dim()), *bias.shape[1:])
-    if weight.stride(0) != 0:
+    if not _is_shared(members, weight):
         return torch.baddbmm(bias, x, weight, **scales)
     # A frozen weight is the same for all, so one large product does.
     return torch.add(bias * scales.get("beta", 1), x @ weight[0], alpha=scales.get("alpha", 1))
@@ -191,7 +202,7 @@ def _table_rows(members: int, indices: Tensor, size: int) -> Tensor:
 
 @_rule(aten.embedding.default)
 def _embedding(members: int, table: Tensor, indices: Tensor, *_: Any) -> Any:
-    if members == 1 or table.stride(0) == 0:
+    if members == 1 or _is_shared(members, table):
         return aten.embedding(table[0], indices)
     return aten.embedding(_join(table), _table_rows(members, indices, table.shape[1]))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.vmap import vmap_impl
 
 from ..trees import leaves, substitute
 from .graph import Call, Graph, UnstackableError, Value
@@ -116,14 +117,15 @@ class _Replay:
     def _vmap(self, call: Call) -> list[Tensor | None]:
         values = list(dict.fromkeys(call.reads))
 
-        def one_member(*tensors: Tensor) -> list[Tensor]:
+        def one_member(*tensors: Tensor) -> tuple[Tensor, ...]:
             lookup = dict(zip(values, tensors, strict=True))
             args, kwargs = substitute((call.args, call.kwargs), Value, lookup.__getitem__)
             results = leaves(_VIEWS_FOR_VMAP.get(call.op, call.op)(*args, **kwargs))
-            return [result for result, value in zip(results, call.outputs, strict=False) if value]
+            return tuple(result for result, value in zip(results, call.outputs, strict=False) if value)
 
         dims = tuple(0 if self._is_stacked(value) else None for value in values)
-        results = iter(torch.vmap(one_member, dims)(*(self._tensors[value] for value in values)))
+        # This is all that `torch.vmap` does, but for importing torch._dynamo in some versions.
+        results = iter(vmap_impl(one_member, dims, 0, "error", None, *(self._tensors[value] for value in values)))
         return [next(results) if value else None for value in call.outputs]
 
     def _member_by_member(self, call: Call) -> list[Tensor | None]:
