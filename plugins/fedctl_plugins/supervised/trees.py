@@ -1,24 +1,25 @@
 """Nested dicts, lists and tuples: the form of batches and of arguments."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
+_BRANCHING = (dict, list, tuple)
 
-def leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, dict | list | tuple):
-        for branch in tree.values() if isinstance(tree, dict) else tree:
-            yield from leaves(branch)
-    else:
-        yield tree
+
+def leaves(tree: Any) -> list[Any]:
+    if not isinstance(tree, _BRANCHING):
+        return [tree]
+    found = []
+    for branch in tree.values() if isinstance(tree, dict) else tree:
+        found += leaves(branch) if isinstance(branch, _BRANCHING) else [branch]
+    return found
 
 
 def substitute(tree: Any, kind: type, function: Callable[[Any], Any]) -> Any:
     """Copy nested dicts, lists and tuples, with `function` applied to each leaf of type `kind`."""
-    if isinstance(tree, kind):
-        return function(tree)
+    if not isinstance(tree, _BRANCHING):
+        return function(tree) if isinstance(tree, kind) else tree
     if isinstance(tree, dict):
         return {key: substitute(branch, kind, function) for key, branch in tree.items()}
-    if isinstance(tree, list | tuple):
-        branches = [substitute(branch, kind, function) for branch in tree]
-        return branches if isinstance(tree, list) else getattr(tree, "_make", tuple)(branches)  # keeps a tuple's names
-    return tree
+    branches = [substitute(branch, kind, function) for branch in tree]
+    return branches if isinstance(tree, list) else getattr(tree, "_make", tuple)(branches)  # keeps a tuple's names

@@ -1,5 +1,6 @@
 """Writes a cohort's graph out as a plain Python function over fixed tensors."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
@@ -64,6 +65,7 @@ class _Writer:
         self._prologue: list[str] = []
         self._body: list[str] = []
         self._names: dict[Value, str] = {}
+        self._names_by_storage: dict[int, list[str]] = defaultdict(list)
         self._roots: dict[int, Value] = {}
         for source, values in (("inputs", graph.inputs), ("sinks", sinks)):
             for position, value in enumerate(values):
@@ -103,10 +105,15 @@ class _Writer:
     def _release(self, storages: set[int]) -> None:
         # Memory freed early is reused while it is still in the cache.
         if storages:
-            self._body.append("del " + ", ".join(n for value, n in self._names.items() if value.storage in storages))
+            self._body.append(
+                "del " + ", ".join(name for storage in storages for name in self._names_by_storage[storage])
+            )
 
     def _name(self, value: Value) -> str:
-        return self._names.setdefault(value, f"t{len(self._names)}")
+        if value not in self._names:
+            self._names[value] = f"t{len(self._names)}"
+            self._names_by_storage[value.storage].append(self._names[value])
+        return self._names[value]
 
     def _name_root(self, value: Value) -> str:
         self._roots.setdefault(value.storage, value)

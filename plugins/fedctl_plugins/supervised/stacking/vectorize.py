@@ -46,7 +46,7 @@ class _Replay:
                 continue
             if _is_elementwise(call):
                 self._align(call, position)
-            results = list(leaves(self._apply(call)))
+            results = leaves(self._apply(call))
             if call.is_view and self._last_writes.get(call.reads[0].storage, -1) > position:
                 source = self._tensors[call.reads[0]].untyped_storage().data_ptr()
                 if any(result.untyped_storage().data_ptr() != source for result in results):
@@ -68,13 +68,15 @@ class _Replay:
         if first and op in _RESHAPES:
             members = [self._members] if stacked else []
             return self._tensors[call.args[0]].reshape((*members, *first.shape))
-        if op is aten.as_strided.default:
-            return self._as_strided(call)
         if first and op is aten.div.Scalar and first.storage not in self._last_writes:
             # The gradient of a mean stays a broadcast, which suits whatever layout it meets next.
             source = self._tensors[call.args[0]]
             once = source[tuple(slice(None) if step else slice(1) for step in source.stride())]
             return op(once, call.args[1]).expand_as(source)
+        if call.is_view and stacked and len(call.reads) == 1 and self._is_as_recorded(call.reads[0]):
+            return [self._window(call.reads[0], view) if view else None for view in call.outputs]
+        if stacked and op is aten.as_strided.default:
+            raise UnstackableError("the model depends on how a tensor is laid out in memory")
         if stacked and suits_onednn(call):
             return onednn_product(*substitute(call.args, Value, self._stacked))
         if stacked and self._uses_patches and op in CONVOLUTIONS:
@@ -146,17 +148,18 @@ class _Replay:
         arranged = own if any_layout and not is_random(call.op) else {v: _as_recorded(v, t) for v, t in own.items()}
         args, kwargs = substitute((call.args, call.kwargs), Value, arranged.__getitem__)
         self._recorder.member = member
-        results = list(leaves(call.op(*args, **kwargs)))
+        results = leaves(call.op(*args, **kwargs))
         for value in call.writes:
             if arranged[value] is not own[value]:
                 own[value].copy_(arranged[value])
         return results
 
-    def _as_strided(self, call: Call) -> Tensor:
-        source, [view] = call.args[0], call.outputs
-        tensor = self._stacked(source)
-        if view is None or not source.has_strides(tensor.stride()[1:]):
-            raise UnstackableError("the model depends on how a tensor is laid out in memory")
+    def _is_as_recorded(self, value: Value) -> bool:
+        return value.has_strides(self._tensors[value].stride()[1:])
+
+    def _window(self, source: Value, view: Value) -> Tensor:
+        """Any view of a stacked tensor whose members are laid out as they were recorded."""
+        tensor = self._tensors[source]
         offset = tensor.storage_offset() + view.offset - source.offset
         return tensor.as_strided((self._members, *view.shape), (tensor.stride(0), *view.stride), offset)
 
