@@ -1,9 +1,11 @@
 """Sites on threads, which cost no process each, a relay that can cut a link, and a site worked by hand."""
 
 import contextlib
+import math
 import shutil
 import socket
 import threading
+import time
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -153,9 +155,11 @@ class Relay:
     """Passes a site's connections on to the server, and counts the bytes that go "up" and "down".
 
     `faults` are (direction, bytes, action): once that many have passed, the action is called and the link is cut.
+    `rate` is in bytes a second; what waits for it fills the sockets' buffers, as it does at a proxy.
     """
 
-    def __init__(self, server, faults=()):
+    def __init__(self, server, faults=(), rate=math.inf):
+        self._rate = rate
         self._server, self.faults = ("127.0.0.1", int(server.rpartition(":")[2])), list(faults)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.settings = {"executor.address": f"127.0.0.1:{self._listener.getsockname()[1]}"}
@@ -186,6 +190,7 @@ class Relay:
             while data := source.recv(1 << 16):
                 target.sendall(data)
                 self.passed[direction] += len(data)
+                time.sleep(len(data) / self._rate)
                 if self.faults and self.faults[0][0] == direction and self.passed[direction] > self.faults[0][1]:
                     self.faults.pop(0)[2]()
                     break

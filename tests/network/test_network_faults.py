@@ -63,6 +63,12 @@ def test_a_link_that_falls_silent_is_noticed_and_the_upload_repeated():
     assert not relay.faults
 
 
+def test_a_slow_link_is_not_a_silent_one():
+    with Testbed(counting_job(rounds=1, sites=1, size=SIZE), liveness_timeout=1) as testbed:
+        testbed.finish(sites=[testbed.join("site-1", testbed.relay(rate=2 * MB).settings)])
+    assert not testbed.events("site_left")
+
+
 def held_job(workflow, sites, held, **sections):
     """The held sites do not finish a turn until the file `hold` goes."""
     Path("hold").touch()

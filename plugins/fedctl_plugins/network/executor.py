@@ -63,7 +63,7 @@ class NetworkExecutor(Executor):
         min_sites: Start once this many sites have joined; by default, all. The others may join later.
         join_timeout: Fail if too few sites have joined after this many seconds, or if none is left for this long.
         reconnect_timeout: How many seconds a site's tasks wait for it to come back, before they are lost.
-        liveness_timeout: How many seconds of silence mean that a connection is dead. Training is not silence.
+        liveness_timeout: A connection is dead if a ping goes unanswered for this many seconds. Training delays none.
         upload_buffer_mb: Memory for uploads that the workflow has yet to take. One is let in whatever its size.
         max_extras_mb: The most that a reply may hold beside the model; by default, 64 MB and four times the model.
         simulate: Apply `clients.reply_delay`, `dropout` and `offline`, in real time.

@@ -116,11 +116,9 @@ class Hub:
             self.absent -= {site.index}
             return site.session
 
-    def attend(self, site: Site, session: Session) -> Notice | None:
-        """Wait for the end of a session."""
+    def await_end(self, site: Site, session: Session, timeout: float) -> bool:
         with self._lock:
-            site.changed.wait_for(lambda: session.is_over)
-            return session.farewell
+            return site.changed.wait_for(lambda: session.is_over, timeout)
 
     def leave(self, site: Site, session: Session) -> None:
         with self._lock:

@@ -48,16 +48,19 @@ class Link:
 
     def __init__(
         self,
-        channel: Any,
+        kit: Kit,
         address: str,
+        liveness_timeout: float,
         hello: Callable[[Briefing | None], Hello],
         patience: float,
         say: Callable[[str], None],
     ) -> None:
-        self._channel, self._address, self._hello, self._patience, self._say = channel, address, hello, patience, say
+        self._address, self._hello, self._patience, self._say = address, hello, patience, say
+        self._channel = channel = open_channel(kit, address, liveness_timeout)
+        self._pulse_seconds = protocol.pulse_seconds(liveness_timeout)
         self._briefing: Briefing | None = None
-        self._attend, self._fetch = (channel.unary_stream(f"/{protocol.SERVICE}/{m}") for m in ("Attend", "Fetch"))
-        self._upload = channel.stream_stream(f"/{protocol.SERVICE}/Upload")
+        self._attend, self._upload = (channel.stream_stream(f"/{protocol.SERVICE}/{m}") for m in ("Attend", "Upload"))
+        self._fetch = channel.unary_stream(f"/{protocol.SERVICE}/Fetch")
         self._changed = threading.Condition()
         self._session: str | None = None
         self.ended = threading.Event()
@@ -77,7 +80,7 @@ class Link:
         while not self.ended.is_set():
             reason, heard = "it has stopped", self._briefing
             try:
-                for notice in map(_notice_in, self._attend(self._greeting())):
+                for notice in self._notices():
                     if notice.kind == "briefed":
                         self._briefing = notice.briefing
                     elif notice.kind == "joined":
@@ -100,6 +103,19 @@ class Link:
                 self._say(f"waiting for the server at {self._address}: {reason}")
             self.ended.wait(pause)
             pause, has_said = min(2 * pause, _LONGEST_PAUSE), True
+
+    def _notices(self) -> Iterator[Notice]:
+        greeting, over = self._greeting(), threading.Event()
+
+        def messages() -> Iterator[bytes]:
+            yield greeting
+            while not over.wait(self._pulse_seconds):
+                yield protocol.PULSE
+
+        try:
+            yield from (_notice_in(message) for message in self._attend(messages()) if message != protocol.PULSE)
+        finally:
+            over.set()
 
     def _greeting(self) -> bytes:
         greeting = self._hello(self._briefing).encode()

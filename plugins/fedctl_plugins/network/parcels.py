@@ -33,6 +33,7 @@ class ModelParcel:
         """Raises ValueError if it is past a limit."""
         self.model = model
         self.base = model.params.narrowed() if model.params else None
+        self.layout_digest: str | None
         self._rows, self.layout_digest = _description(self.base.layout) if self.base else (b"", None)
         self.flats, self.fixed = (self.base.flats, self.base.fixed_flats) if self.base else ([], [])
         self.fixed_digest: str | None = None

@@ -1,6 +1,7 @@
 """What a site and its server say to each other. A site makes every call, and there are three.
 
 ``Attend`` lasts as long as the site is there: a ``Hello``, answered by a ``Notice`` at once and another at the end.
+In between, each end sends a ``PULSE`` now and then.
 ``Fetch`` waits for the site's first open task, and gives the same one again until it is answered.
 ``Upload`` answers it. A task's ticket is good for one answer, so either call can be repeated safely. Unless the answer
 is small, the site sends only its header until the server, having found room, says ``GO``. Its last word is a verdict.
@@ -15,7 +16,8 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationErr
 VERSION = 1
 SERVICE = "fedctl.Sites"
 SESSION, TICKET = "fedctl-session", "fedctl-ticket"  # keys of a call's metadata
-GO = b"go"
+GO, PULSE = b"go", b""
+_WINDOW_BYTES = 16 << 20
 SMALL_BYTES = 1 << 16
 MAX_JSON_BYTES = 16 << 20  # of any one message, and of the values that travel beside a model
 MAX_TENSORS = 100_000  # beside a model
@@ -136,15 +138,23 @@ def explain(error: BaseException) -> str:
     return (str(error) if isinstance(error, ValueError) else repr(error))[:300]
 
 
+def pulse_seconds(liveness_timeout: float) -> float:
+    """On a slow link a ping can queue for minutes behind a model. An end that hears pulses sends no pings."""
+    return liveness_timeout / 5
+
+
 def channel_options(liveness_timeout: float) -> list[tuple[str, Any]]:
     """For both ends. gRPC's own threads answer the pings, so a trainer that never lets go of the GIL is still alive."""
-    half = max(1, int(liveness_timeout * 500))
+    timeout_ms = int(liveness_timeout * 1000)
     return [
         ("grpc.max_receive_message_length", MAX_JSON_BYTES),
         ("grpc.compression_enabled_algorithms_bitset", 1),  # none, so that no message inflates past that limit
-        ("grpc.keepalive_time_ms", half),
-        ("grpc.keepalive_timeout_ms", half),
-        ("grpc.http2.ping_timeout_ms", 2 * half),
+        # A fixed window. gRPC's own lets hundreds of MB run ahead of the reader, and is tuned with more pings.
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.http2.lookahead_bytes", _WINDOW_BYTES),
+        ("grpc.keepalive_time_ms", timeout_ms // 2),
+        ("grpc.keepalive_timeout_ms", timeout_ms),
+        ("grpc.http2.ping_timeout_ms", timeout_ms),
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.max_pings_without_data", 0),
         ("grpc.http2.max_ping_strikes", 0),

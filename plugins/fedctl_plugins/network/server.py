@@ -1,6 +1,7 @@
 """The gRPC server, which runs each call on a thread of its own."""
 
 import contextlib
+import functools
 import queue
 import threading
 from collections.abc import Callable
@@ -17,7 +18,6 @@ from fedctl_plugins.network.service import Service
 
 _CALLS_PER_CONNECTION = 4
 _FAREWELL_SECONDS = 3.0
-_WINDOW_BYTES = 16 << 20
 
 
 class _Threads:
@@ -28,8 +28,8 @@ class _Threads:
         self._idle = threading.Semaphore(0)
         self._threads: list[threading.Thread] = []
 
-    def submit(self, work: Callable[..., None], *arguments: Any) -> "Future[None]":
-        future: Future[None] = Future()
+    def submit(self, work: Callable[..., object], *arguments: Any) -> "Future[object]":
+        future: Future[object] = Future()
         self._work.put(lambda: future.set_result(work(*arguments)))
         if not self._idle.acquire(blocking=False):
             self._threads.append(threading.Thread(target=self._serve, name="fedctl-site", daemon=True))
@@ -54,16 +54,15 @@ class Server:
         self._hub = service.hub
         self._threads = _Threads()
         handlers = {
-            "Attend": grpc.stream_stream_rpc_method_handler(service.attend),
+            "Attend": grpc.stream_stream_rpc_method_handler(
+                functools.partial(service.attend, protocol.pulse_seconds(liveness_timeout))
+            ),
             "Fetch": grpc.stream_stream_rpc_method_handler(service.fetch),
             "Upload": grpc.stream_stream_rpc_method_handler(service.upload),
         }
         options = [
             *protocol.channel_options(liveness_timeout),
             ("grpc.max_concurrent_streams", _CALLS_PER_CONNECTION),
-            # A fixed window, where gRPC would let a site fill hundreds of MB ahead of the reader.
-            ("grpc.http2.bdp_probe", 0),
-            ("grpc.http2.lookahead_bytes", _WINDOW_BYTES),
             ("grpc.so_reuseport", 0),  # or two jobs on one port would each get some of the sites
         ]
         self._server = grpc.server(

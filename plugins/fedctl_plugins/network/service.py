@@ -1,8 +1,9 @@
 """The server's answers to a site's three calls. Each learns who is calling before it reads anything."""
 
+import contextlib
 import functools
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -57,7 +58,7 @@ class Service:
             _abort(call, grpc.StatusCode.RESOURCE_EXHAUSTED, f"the limit is {_CALLS_PER_KIT} calls at once for a kit")
         return name, serial
 
-    def attend(self, messages: Iterator[bytes], call: Any) -> Iterator[bytes]:
+    def attend(self, pulse_seconds: float, messages: Iterator[bytes], call: Any) -> Iterator[bytes]:
         name, serial = self._identify(call)
         self.admissions.refresh()
         if self.admissions.serials.get(name) != serial:
@@ -78,8 +79,11 @@ class Service:
             self.hub.leave(site, session)
         if not session.is_over:
             yield Notice(kind="joined", session=session.key).encode()
-        if farewell := self.hub.attend(site, session):
-            yield farewell.encode()
+            threading.Thread(target=_drain, args=[messages], name="fedctl-pulses", daemon=True).start()
+        while not self.hub.await_end(site, session, pulse_seconds):
+            yield protocol.PULSE
+        if session.farewell:
+            yield session.farewell.encode()
 
     def _admit(self, site: Site, hello: Hello, serial: str) -> Session | None:
         """None if the site has yet to hear the briefing."""
@@ -161,6 +165,11 @@ class Service:
             if (message := next(messages, None)) is None:
                 return
             yield message
+
+
+def _drain(messages: Iterator[bytes]) -> None:
+    with contextlib.suppress(grpc.RpcError):
+        deque(messages, maxlen=0)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -28,7 +28,7 @@ from fedctl_plugins.network import protocol
 from fedctl_plugins.network.agreement import options_of, takes_a_share, terms_of
 from fedctl_plugins.network.executor import NetworkExecutor
 from fedctl_plugins.network.kits import Kit
-from fedctl_plugins.network.link import Link, open_channel
+from fedctl_plugins.network.link import Link
 from fedctl_plugins.network.parcels import ModelReader, ReplyParcel
 from fedctl_plugins.network.protocol import Briefing, Hello, ReplyHeader, TaskHeader, explain
 from fedctl_plugins.network.sharing import fingerprint_of, fingerprint_task, may_be_own
@@ -71,8 +71,7 @@ class Site:
         self.is_training = False
         self._using_the_runtime = threading.Lock()  # a briefing, on the link's thread, may replace it
         self._set_up(plan.workload)
-        channel = open_channel(kit, executor.address, executor.liveness_timeout)
-        self.link = Link(channel, executor.address, self._greet, patience, say)
+        self.link = Link(kit, executor.address, executor.liveness_timeout, self._greet, patience, say)
 
     def _set_up(self, workload: Workload) -> None:
         name, index, device = self._name, self._index, self._device
