@@ -110,22 +110,22 @@ class Group(_BySpeed):
             self._walks = {seed: np.concatenate([rng.permutation(self._bins[number]) for number in order])}
         return self._walks[seed]
 
-    def _onward(self, count: int, idle: IdleClients, rng: np.random.Generator) -> Iterator[int]:
+    def _onward(self, idle: IdleClients, rng: np.random.Generator) -> Iterator[int]:
         """The rest of this walk and all of the next, which between them hold every client."""
         for is_next in (False, True):
             if is_next:
                 self.state = {"seed": int(rng.integers(2**63)), "position": 0}
-            for position in _positions(self._walk(), self.state["position"], count, idle):
+            for position in _positions(self._walk(), self.state["position"], idle):
                 self.state["position"] = position + 1
                 yield int(self._walk()[position])
 
     def __call__(self, count: int, idle: IdleClients, rng: np.random.Generator) -> list[int]:
-        return _first_idle(count, idle, self._onward(count, idle, rng))
+        return _first_idle(count, idle, self._onward(idle, rng))
 
 
-def _positions(walk: NDArray[np.int64], start: int, count: int, idle: IdleClients) -> Iterator[int]:
+def _positions(walk: NDArray[np.int64], start: int, idle: IdleClients) -> Iterator[int]:
     """Each position for as long as trying them costs less than visiting all clients, and then those of the idle."""
-    end = min(start + 2 * count + 8 + idle.total // 100, len(walk))
+    end = min(start + 16 + idle.total // 100, len(walk))
     yield from range(start, end)
     if end < len(walk):
         yield from map(int, end + np.flatnonzero(np.isin(walk[end:], idle.indices(), kind="table")))
