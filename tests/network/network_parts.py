@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import time
+import zlib
 from pathlib import Path
 
 import torch
@@ -69,12 +70,28 @@ class Draw:
         return fedctl.FLModel(params=model.params, metrics=metrics)
 
 
-class Positions:
+def marked(size: int):
+    """A random number at the start of each MB. The rest is fresh pages, which are zeros and cost nothing to make."""
+    weights = torch.empty(size)
+    weights[:: 1 << 18].uniform_()
+    return nn.ParameterDict({"w": weights})
+
+
+def checksum(params):
+    return zlib.crc32(params.flats[0].numpy())
+
+
+class Echo:
     def train(self, model, client):
-        """Writes each MB's number at its start, which costs little however large the model is."""
-        marks = model.params["w"][:: 1 << 18]
-        marks += torch.arange(len(marks))
+        model.meta = {"checksum": checksum(model.params)}
         return model
+
+
+class ThereAndBack(fedctl.ModelController):
+    def run(self):
+        model = self.load_model()
+        [result] = self.send_model_and_wait(data=model)
+        assert checksum(model.params) == result.meta["checksum"] == checksum(result.params)
 
 
 class Stubborn:

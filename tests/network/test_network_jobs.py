@@ -133,17 +133,13 @@ def test_200_sites_stay_connected_and_uploads_wait_for_room():
     assert MB / 16 < watch.most <= 0.2 * MB
 
 
-@pytest.mark.skipif(psutil.virtual_memory().available < 14e9, reason="needs 14 GB of free memory")
+@pytest.mark.skipif(psutil.virtual_memory().available < 10e9, reason="needs 10 GB of free memory")
 def test_one_tensor_of_2500_mb():
-    size = 625_000_000
-    with Testbed(counting_job(rounds=1, sites=1, size=size, trainer="parts:Positions")) as testbed:
-        received = testbed.finish().model.params.read()["w"]
-    marks = received[:: 1 << 18]
-    assert received.shape == (size,)
-    assert torch.equal(marks, torch.arange(len(marks), dtype=torch.float32))
-    assert received.count_nonzero() == len(marks) - 1
-    for file in testbed.output.rglob("*.safetensors"):
-        file.unlink()
+    model = {"type": "parts:marked", "size": 625_000_000}
+    spec = {**counting_job(sites=1, model=model, trainer="parts:Echo"), "workflow": "parts:ThereAndBack"}
+    with Testbed(spec) as testbed:
+        testbed.finish(sites=[testbed.join("site-1", {"seed": 1})])
+    assert testbed.events("result_received")[0]["bytes"] >= 2_500_000_000
 
 
 def test_a_table_must_be_given_its_classes_and_scaling():
