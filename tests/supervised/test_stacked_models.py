@@ -1,7 +1,6 @@
-"""Every kind of model either gives the ordinary loop's result when stacked, or says why it is not stacked."""
+"""Every kind of model, batch and loss gives the ordinary loop's result when stacked."""
 
 import gc
-import itertools
 import random
 import time
 from collections import namedtuple
@@ -10,7 +9,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from supervised_kit import Federation, assert_same, assert_stacks, labelled, pair, tokens
+from supervised_kit import Federation, assert_same, assert_stacks, labelled, pair
+from supervised_models import IMAGES, SEQUENCES, TOKENS, VECTORS, Net, Reversed, mlp, recurrent, with_attribute
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
@@ -18,33 +18,6 @@ import fedctl
 from fedctl import Component
 from fedctl_plugins.supervised.losses import BinaryCrossEntropy, CrossEntropy
 from support import digits_job
-
-
-class Net(nn.Module):
-    """A module from a forward function and named layers."""
-
-    def __init__(self, forward, **layers):
-        super().__init__()
-        self.function = forward
-        for name, layer in (layers or {"a": nn.Linear(6, 4)}).items():
-            setattr(self, name, layer)
-
-    def forward(self, x):
-        return self.function(self, x)
-
-
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, grad):
-        return -0.5 * grad
-
-
-def mlp(*middle):
-    return nn.Sequential(nn.Linear(6, 8), *middle, nn.Linear(8, 4))
 
 
 def cnn(*middle):
@@ -80,10 +53,6 @@ def transformer(dropout, mask=lambda x: {}):
     return Net(lambda self, x: self.c(self.b(self.a(x), **mask(x)).mean(1)), **layers)
 
 
-def recurrent(kind):
-    return Net(lambda self, x: self.b(self.a(x)[0][:, -1]), a=kind(6, 5, batch_first=True), b=nn.Linear(5, 4))
-
-
 def written_in_slices(self, x):
     out = torch.zeros(len(x), 4)
     out[:, :2] = self.a(x)[:, 2:]
@@ -101,7 +70,6 @@ def moving_average():
     return net
 
 
-VECTORS, IMAGES, SEQUENCES, TOKENS = labelled(6), labelled(2, 6, 6), labelled(3, 6), tokens()
 STACKABLE = {
     "mlp": (lambda: mlp(nn.ReLU()), VECTORS),
     "float64": (lambda: mlp(nn.Tanh()).double(), labelled(6, dtype=torch.float64)),
@@ -160,163 +128,12 @@ def test_stacked_model_matches_the_ordinary_loop(name, kernels, request):
     assert_stacks(module, dataset, epochs=2)
 
 
-def count_steps(self, x):
-    self.steps = getattr(self, "steps", 0) + 1
-    return self.a(x) * (1 if self.steps < 50 else 2)
-
-
-def replace_buffer(self, x):
-    self.mean = self.mean + 1
-    return self.a(x)
-
-
-def with_attribute(net, name, value):
-    setattr(net, name, value)
-    return net
-
-
-def with_buffer(net, persistent):
-    net.register_buffer("mean", torch.zeros(4), persistent=persistent)
-    return net
-
-
-def clamp_weights(self, x):
-    self.a.weight.data.clamp_(-0.1, 0.1)
-    return self.a(x)
-
-
-def rebind_weights(self, x):
-    self.a.weight.data = self.a.weight.data.clamp(-9, 9)
-    return self.a(x)
-
-
-class Clocked(nn.Linear):
-    def forward(self, x):
-        return super().forward(x) * (1 if time.time() > 0 else 2)
-
-
-def counting_closure():
-    calls = 0
-
-    def forward(self, x):
-        nonlocal calls
-        calls += 1
-        return self.a(x)
-
-    return Net(forward)
-
-
-def sharing_memory(wrap):
-    net = Net(lambda self, x: self.b(self.a(x) @ self.back), a=nn.Linear(6, 3), b=nn.Linear(6, 4))
-    return with_attribute(net, "back", wrap(net.a.weight.detach()))
-
-
-def backward_inside(self, x):
-    self.zero_grad()
-    self.a(x).square().mean().backward()
-    return self.a(x)
-
-
-def forked_noise(self, x):
-    with torch.random.fork_rng():
-        return F.dropout(self.a(x))
-
-
-class RarelyClipped(Reversed):
-    @staticmethod
-    def backward(ctx, grad):
-        return grad / max(1, grad.numpy().max() / 99)
-
-
-CALLS = []
-TICKS = itertools.count()
-UNSTACKABLE = {
-    "branch on a value": (lambda: Net(lambda self, x: self.a(x) * (2 if x.sum() > 99 else 1)), "tensor values"),
-    "branch through a list": (lambda: Net(lambda self, x: self.a(x) * (1 + (x.tolist()[0][0] > 99))), "tensor values"),
-    "branch through NumPy": (lambda: Net(lambda self, x: self.a(x) * (1 + int(x.numpy().max() > 99))), "tensor values"),
-    "boolean mask": (lambda: Net(lambda self, x: self.a(x) + x[x > 0].sum()), "tensor values"),
-    "cumulative batch norm": (lambda: mlp(nn.BatchNorm1d(8, momentum=None)), "tensor values"),
-    "random": (lambda: Net(lambda self, x: self.a(x) * (2 if random.random() < 1e-9 else 1)), "Python's random"),
-    "numpy random": (lambda: Net(lambda self, x: self.a(x) * (1 + (np.random.rand() < 1e-9))), "NumPy's random"),
-    "own generator": (
-        lambda: with_attribute(
-            Net(lambda s, x: s.a(x) * (1 + (s.rng.random() < 1e-9))), "rng", np.random.default_rng(0)
-        ),
-        "model.rng",
-    ),
-    "clock": (lambda: Clocked(6, 4), "calls time()"),
-    "entropy": (lambda: Net(lambda self, x: self.a(x) * (1 + (np.random.default_rng().random() < 1e-9))), "urandom"),
-    "closure": (counting_closure, "calls"),
-    "counter": (lambda: Net(count_steps), "model.steps"),
-    "global list": (lambda: Net(lambda self, x: CALLS.append(1) or self.a(x)), "CALLS"),
-    "global counter": (lambda: Net(lambda self, x: self.a(x) * (1 + (next(TICKS) > 1e9))), "TICKS"),
-    "replaced buffer": (lambda: with_buffer(Net(replace_buffer), True), "mean"),
-    "hidden buffer": (lambda: with_buffer(Net(lambda s, x: s.a(x) + 0 * s.mean.add_(1)), False), "not in its state"),
-    "clamped weights": (lambda: Net(clamp_weights), "changes its parameters"),
-    "rebound weights": (lambda: Net(rebind_weights), ".data"),
-    "reseeding": (lambda: Net(lambda s, x: torch.manual_seed(5) and F.dropout(s.a(x))), "differs from the ordinary"),
-    "forked generator": (lambda: Net(forked_noise), "random numbers"),
-    "parameters in one memory": (lambda: sharing_memory(nn.Parameter), "share their memory"),
-    "view of a parameter": (lambda: sharing_memory(lambda view: view), "differs from the ordinary"),
-    "backward inside": (lambda: Net(backward_inside), ".grad"),
-    "branch in backward": (lambda: Net(lambda self, x: RarelyClipped.apply(self.a(x))), "tensor values"),
-    "tensor from a list": (lambda: Net(lambda s, x: s.a(x) + torch.tensor([x.max().clamp(min=99)])), "tensor values"),
-    "legacy tensor": (lambda: Net(lambda s, x: s.a(x) + torch.Tensor([x.max().clamp(min=99)])), "tensor values"),
-    "index from a list": (lambda: Net(lambda s, x: s.a(x) * x[:, [(x.max() > 99).long()]]), "tensor values"),
-    "assertion": (lambda: Net(lambda self, x: torch._assert_async(x.max() < 99) or self.a(x)), "tensor values"),
-    "lstm": (lambda: nn.Sequential(nn.Unflatten(1, (1, 6)), recurrent(nn.LSTM)), "recurrent"),
-}
-
-
-@pytest.mark.parametrize("name", UNSTACKABLE)
-def test_unstackable_model_gets_the_ordinary_loop_and_a_reason(name):
-    build, why = UNSTACKABLE[name]
-    asked, ordinary = pair(build, VECTORS, cohort=4)
-    assert asked.resolved == {"cohort": 1}
-    assert why in asked.fallbacks[0]
-    assert_same(asked.train(), ordinary.train(), tolerance=0)
-
-
-def test_sparse_gradients_train_in_the_ordinary_loop():
-    sparse, dense = (Net(lambda self, x: self.a(x).sum(1), a=nn.Embedding(20, 4, sparse=s)) for s in (True, False))
-    sparse.load_state_dict(dense.state_dict())
-    federation = Federation(sparse, TOKENS)
-    assert_same(federation.train(), Federation(dense, TOKENS).train())
-    assert "sparse" in federation.fallbacks[0]
-
-
 @pytest.mark.parametrize("word", [-1, 20])
 def test_a_word_outside_the_vocabulary_is_an_error_and_reaches_no_other_members_table(word):
     x, y = (tensor.clone() for tensor in TOKENS.tensors)
     x[10, 0] = word
     results = Federation(bag(20), TensorDataset(x, y), sizes=(8, 8, 8)).train()
     assert [isinstance(result, IndexError) for result in results] == [False, True, False]
-
-
-def test_gradient_hooks_on_parameters_are_not_lost():
-    federation = Federation(mlp(), VECTORS, cohort=1)
-    federation.module[0].weight.register_hook(torch.zeros_like)
-    trainer = type(federation.trainer)()
-    client = federation.client(0, federation.params)
-    assert trainer.prepare_job(federation.train()[0], client, np.array([14])) == {"cohort": 1}
-    assert "hooks" in client.notes[0][1]
-
-
-def test_a_fault_that_shows_only_in_short_batches_falls_back_for_that_cohort():
-    net = Net(lambda self, x: self.a(x) * (1 if len(x) == 4 else float(x.abs().mean())))
-    stacked, ordinary = pair(net, VECTORS)
-    assert_same(stacked.train(), ordinary.train(), tolerance=0)
-    assert stacked.resolved["cohort"] > 1 and "tensor values" in stacked.fallbacks[0]
-
-
-def test_a_refused_shape_stays_refused_once_the_model_has_cached_it():
-    def forward(self, x):
-        return self.a(x) + self.zeros.setdefault(len(x), torch.zeros(len(x), 4))
-
-    net = with_attribute(Net(forward), "zeros", {4: torch.zeros(4, 4)})
-    stacked, ordinary = pair(net, VECTORS, sizes=(14, 14, 14))
-    for members in ([0, 1], [0, 1, 2]):
-        assert_same(stacked.train(members=members), ordinary.train(members=members), tolerance=0)
 
 
 def test_dropout_masks_follow_the_models_own_layout():
@@ -343,13 +160,6 @@ def test_members_with_the_same_data_get_their_own_dropout_masks():
     same_rows = TensorDataset(*(tensor[:4].repeat(2, *[1] * (tensor.dim() - 1)) for tensor in VECTORS.tensors))
     first, second = Federation(mlp(nn.Dropout()), same_rows, sizes=(4, 4), shuffle=False).train()
     assert first.params != second.params
-
-
-def test_auto_leaves_a_large_model_to_the_ordinary_loop():
-    federation = Federation(
-        nn.Sequential(nn.Conv2d(1, 64, 3), nn.Flatten(), nn.Tanh()), labelled(1, 192, 192, count=4), (4,)
-    )
-    assert federation.resolved == {"cohort": 1} and "would not be faster" in federation.fallbacks[0]
 
 
 class Records(Dataset):
