@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import math
 import time
 from collections.abc import Callable, Iterable
@@ -16,6 +17,7 @@ with borrowed_generators():  # it imports rich, which draws from `random`
     import structlog
 
 _FLUSH_SECONDS = 0.25
+_MAX_WARNINGS = 10
 # These tell who took part, or what their data is like.
 _REVEALING = frozenset(
     {"task_sent", "result_received", "task_lost", "task_abandoned", "upload_refused", "data_partitioned"}
@@ -61,6 +63,7 @@ class EventLog:
         self._host = structlog.get_logger("fedctl").bind(job=job) if structlog.is_configured() else None
         encoder = json.JSONEncoder(separators=(",", ":"), default=str)
         self._render = structlog.processors.JSONRenderer(lambda record, **_: encoder.encode(record))
+        self._warned: set[str] = set()
         self.clock: Callable[[], tuple[int | None, float]] = lambda: (None, 0.0)
         self.started = self._flushed = time.monotonic()
 
@@ -81,6 +84,14 @@ class EventLog:
             getattr(self._host, level, self._host.info)(event, round=round_, time=now, **data)
         if self._listeners:
             self._tell(Event(event, self._job, level, round_, now, elapsed, data))
+        elif self._host is None and level == "warning":
+            self._warn_unheard(data.get("message") or f"{data.get('client')}: {data.get('error')}")
+
+    def _warn_unheard(self, message: str) -> None:
+        """Python's logging shows it on standard error, unless the host has told it otherwise."""
+        if message not in self._warned and len(self._warned) < _MAX_WARNINGS:
+            self._warned.add(message)
+            logging.getLogger("fedctl").warning("%s", message)
 
     def _tell(self, event: Event) -> None:
         for listener in self._listeners:

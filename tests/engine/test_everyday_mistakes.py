@@ -21,12 +21,14 @@ def test_a_reply_to_train_needs_params():
         fedctl.run(job(trainer=trainer(lambda model, client: FLModel(metrics={"loss": 1}))))
 
 
-def test_training_the_module_but_returning_the_task_is_pointed_out():
+def test_training_the_module_but_returning_the_task_is_pointed_out(caplog):
     def train(model, client):
         client.module.w.data += 1
         return model
 
     assert "state_dict()" in events(fedctl.run(job(trainer=trainer(train))).path, "log")[0]["message"]
+    [shown] = caplog.messages
+    assert "state_dict()" in shown
 
 
 def test_unfreezing_a_parameter_at_a_client_is_pointed_out():
