@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import Variable
 from torch.optim.sgd import sgd
 
 from fedctl import Client, FLModel, Params
@@ -54,7 +53,7 @@ def train_alone(turn: Turn) -> FLModel:
     def differentiate(batch: Any, step: int) -> Tensor:
         _forget_gradients(parameters)
         loss = recipe.objective(module, batch, device).loss
-        _backward(loss)
+        loss.backward()
         if len(losses) == step:  # an optimiser that searches along a line calls this several times a step
             losses.append(loss.detach())
         if adjusts:
@@ -74,14 +73,6 @@ def train_alone(turn: Turn) -> FLModel:
     loss_sum = sum(loss * weight for loss, weight in zip(torch.stack(losses).tolist(), weights, strict=True))
     tensors = module.state_dict(keep_vars=True)
     return turn.finish(pack(params.empty_like(), pieces_of(params.layout, tensors)), tensors, loss_sum)
-
-
-def _backward(loss: Tensor) -> None:
-    """`loss.backward()` without its layers of Python, which are a twentieth of a small step."""
-    engine: Any = Variable._execution_engine
-    engine.run_backward(
-        (loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True
-    )
 
 
 class _LightSGD:
