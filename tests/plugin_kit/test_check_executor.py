@@ -1,6 +1,5 @@
 import contextlib
 import dataclasses
-import gc
 import os
 import subprocess
 import sys
@@ -24,17 +23,7 @@ def test_the_executors_of_one_machine_pass(executor):
 
 def test_the_ray_executor_passes():
     with ray_cluster.isolated_cluster() as cluster:
-        # The count of all descriptors varies by one now and then once Ray has been connected, so ours are named.
-        executor = {"type": "ray", "address": ray_cluster.ADDRESS}
-        assert cluster.call(check_executor, executor, skip=["leftovers"]) == CHECKS[:-1]
-
-        def held_by_fedctl():
-            gc.collect()
-            names = [os.path.realpath(entry) for entry in os.scandir("/proc/self/fd")]
-            names += [thread.name for thread in threading.enumerate()]
-            return [name for name in names if "memfd:fedctl" in name or name.startswith("fedctl")]
-
-        assert cluster.call(held_by_fedctl) == []
+        assert cluster.call(check_executor, {"type": "ray", "address": ray_cluster.ADDRESS}) == CHECKS
 
 
 @contextlib.contextmanager
@@ -67,11 +56,14 @@ class DropsState(InProcess):
 class GivesUpOnLostWorkers(fedctl.LocalExecutor):
     def start(self, context):
         self.heard = []
-        return super().start(dataclasses.replace(context, emit=lambda event, **_: self.heard.append(event)))
+        context.emit = lambda event, **_: self.heard.append(event)
+        return super().start(context)
 
     def wait(self, timeout):
         outcomes = super().wait(timeout)
-        return [fedctl.Outcome(each.task, error="gone") for each in outcomes] if self.heard else outcomes
+        return (
+            [fedctl.Outcome(each.task, error="gone") for each in outcomes] if "worker_lost" in self.heard else outcomes
+        )
 
 
 class CannotBeWoken(fedctl.LocalExecutor):
