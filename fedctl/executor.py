@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ class ExecutorContext:
     core_share: Callable[[], int | None]
     emit: Callable[..., None]
     check_cancelled: Callable[[], None]
-    spare: WorkerProcess | None = None  # started early, for the local executor to take
+    spares: list[WorkerProcess] = field(default_factory=list)  # started early, for the local executor to take
 
 
 class Executor(ABC):

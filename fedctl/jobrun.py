@@ -182,13 +182,13 @@ class JobRun:
         plan, path = self.plan, self.directory.path
         context = ExecutorContext(
             plan.spec, plan.document, plan.workload, path, usable_cores(), self.core_share, events.emit,
-            self._check_cancelled, self.spare,
+            self._check_cancelled, [self.spare] if self.spare else [],
         )  # fmt: skip
         try:
             setup = plan.executor.start(context)
         finally:
-            if context.spare is not None:
-                context.spare.close()
+            while context.spares:
+                context.spares.pop().close()
         if reason := unsavable(setup.params.layout):
             raise SpecError([Problem("model", f"could not be saved: {reason}")])
         _write_resolved(plan, jsonable(setup.resolved))

@@ -63,7 +63,7 @@ class Pool:
         return setup
 
     def _spawn(self) -> None:
-        process, self.context.spare = self.context.spare or WorkerProcess(), None
+        process = self.context.spares.pop() if self.context.spares else WorkerProcess()
         self._processes.append(process)
         vacant = list(self.stations)
         for taken in filter(None, (worker.station for worker in self._workers)):

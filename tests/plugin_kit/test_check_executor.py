@@ -56,8 +56,7 @@ class DropsState(InProcess):
 class GivesUpOnLostWorkers(fedctl.LocalExecutor):
     def start(self, context):
         self.heard = []
-        context.emit = lambda event, **_: self.heard.append(event)
-        return super().start(context)
+        return super().start(dataclasses.replace(context, emit=lambda event, **_: self.heard.append(event)))
 
     def wait(self, timeout):
         outcomes = super().wait(timeout)

@@ -1,9 +1,9 @@
 """Starts what runs the server's own tasks: building models, and scoring them if the test set is on this machine."""
 
-import dataclasses
 import itertools
+from dataclasses import replace
 
-from fedctl import ExecutorContext, JobCancelledError, JobError, LocalExecutor, Setup, SpecError, Workload
+from fedctl import ExecutorContext, JobCancelledError, JobError, LocalExecutor, Setup, SpecError
 from fedctl_plugins.network.agreement import paths_in
 from fedctl_plugins.network.sharing import able_to_fingerprint, fingerprint_task
 
@@ -15,22 +15,15 @@ def start_for_server(local: LocalExecutor, context: ExecutorContext) -> tuple[Se
         paths = itertools.chain.from_iterable(map(paths_in, workload.data.loader.options.values()))
         if all(path.exists() for path in paths):
             try:
-                return _start(local, context, able_to_fingerprint(workload)), _fingerprint(local, context)
+                setup = local.start(replace(context, workload=able_to_fingerprint(workload)))
+                return setup, _fingerprint(local, context)
             except JobCancelledError:
                 raise
             except (SpecError, JobError) as error:
                 local.close(completed=False)
                 cause = str(error).splitlines()[-1]
                 context.emit("log", level="warning", message=f"trying without data on the server, after: {cause}")
-    return _start(local, context, dataclasses.replace(workload, data=None, own_data={})), None
-
-
-def _start(local: LocalExecutor, context: ExecutorContext, workload: Workload) -> Setup:
-    changed = dataclasses.replace(context, workload=workload)
-    try:
-        return local.start(changed)
-    finally:
-        context.spare = changed.spare
+    return local.start(replace(context, workload=replace(workload, data=None, own_data={}))), None
 
 
 def _fingerprint(local: LocalExecutor, context: ExecutorContext) -> str | None:
