@@ -260,7 +260,11 @@ def test_losing_a_whole_node_costs_no_result(cluster, tmp_path):
         import psutil
         import ray
 
-        if model.current_round >= 1 and "node:__internal_head__" not in own_node(ray)["Resources"]:
+        is_head = "node:__internal_head__" in own_node(ray)["Resources"]
+        (tmp_path / f"head {is_head}").touch()
+        while not (tmp_path / f"head {not is_head}").exists():  # or the job could end before both had joined
+            time.sleep(0.01)
+        if model.current_round >= 1 and not is_head:
             psutil.Process(int(os.environ["RAY_RAYLET_PID"])).kill()
             os.kill(os.getpid(), signal.SIGKILL)
         model.params["w"] += 1
