@@ -19,10 +19,11 @@ class CountsModels:
         self.rounds, self.counts = rounds, []
 
     @fedctl.hookimpl
-    def save_model(self, controller):
+    def save_model(self, controller, model):
         if controller.current_round in self.rounds:
-            objects = gc.get_objects()
-            self.counts.append(len({id(o.stores()[0]) for o in objects if type(o) is fedctl.Params}))
+            gc.collect()
+            ours = model.params.stores()[0].allocator  # other tests' models may still be alive
+            self.counts.append(sum(type(o) is fedctl.Store and o.allocator is ours for o in gc.get_objects()))
 
 
 def test_the_buffer_holds_no_updates():
@@ -31,7 +32,7 @@ def test_the_buffer_holds_no_updates():
         workflow = {"type": "fedbuff", "num_rounds": 1, "concurrency": 2, "min_received_num": size}
         fedctl.run(job(workflow=workflow), plugins=[counter := CountsModels(0)])
         counts += counter.counts
-    assert counts[1] <= counts[0]
+    assert 0 < counts[1] <= counts[0]
 
 
 class ReportsItsCohort:
