@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import gc
 import os
 import subprocess
 import sys
@@ -23,7 +24,17 @@ def test_the_executors_of_one_machine_pass(executor):
 
 def test_the_ray_executor_passes():
     with ray_cluster.isolated_cluster() as cluster:
-        assert cluster.call(check_executor, {"type": "ray", "address": ray_cluster.ADDRESS}) == CHECKS
+        # The count of all descriptors varies by one now and then once Ray has been connected, so ours are named.
+        executor = {"type": "ray", "address": ray_cluster.ADDRESS}
+        assert cluster.call(check_executor, executor, skip=["leftovers"]) == CHECKS[:-1]
+
+        def held_by_fedctl():
+            gc.collect()
+            names = [os.path.realpath(entry) for entry in os.scandir("/proc/self/fd")]
+            names += [thread.name for thread in threading.enumerate()]
+            return [name for name in names if "memfd:fedctl" in name or name.startswith("fedctl")]
+
+        assert cluster.call(held_by_fedctl) == []
 
 
 @contextlib.contextmanager
