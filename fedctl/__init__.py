@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fedctl.aggregation import Aggregator as Aggregator
-    from fedctl.aggregation import MetricsMean as MetricsMean
     from fedctl.aggregation import WeightedMean as WeightedMean
     from fedctl.api import resume as resume
     from fedctl.api import run as run
@@ -53,6 +52,7 @@ if TYPE_CHECKING:
     from fedctl.local.window import Station as Station
     from fedctl.memory import cleanup_memory as cleanup_memory
     from fedctl.memory import keep_freed_memory as keep_freed_memory
+    from fedctl.metrics import MetricsMean as MetricsMean
     from fedctl.model import FLModel as FLModel
     from fedctl.model import ParamsType as ParamsType
     from fedctl.params import Params as Params
@@ -89,7 +89,7 @@ if TYPE_CHECKING:
     from fedctl.workload import derive_seed as derive_seed
 
 _MODULES = {
-    "aggregation": "Aggregator MetricsMean WeightedMean",
+    "aggregation": "Aggregator WeightedMean",
     "api": "resume run",
     "backlog": "Backlog",
     "client.link": "ScriptLink",
@@ -116,6 +116,7 @@ _MODULES = {
     "local.executor": "LocalExecutor",
     "local.window": "Station",
     "memory": "cleanup_memory keep_freed_memory",
+    "metrics": "MetricsMean",
     "model": "FLModel ParamsType",
     "params": "Params",
     "participant": "Client Shard",

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from fedctl.metrics import MetricsMean
 from fedctl.model import FLModel
 from fedctl.params import Params
 
@@ -13,24 +14,6 @@ class Aggregator(Protocol):
 
     def result(self) -> Any:
         """What the results so far add up to."""
-
-
-class MetricsMean:
-    """The weighted mean of each numeric metric, over the results that report it."""
-
-    def __init__(self, totals: dict[str, list[float]] | None = None) -> None:
-        self.totals = totals or {}
-
-    def add(self, metrics: Mapping[str, Any] | None, weight: float | None) -> None:
-        if metrics and weight:
-            for name, value in metrics.items():
-                if isinstance(value, int | float):
-                    total = self.totals.setdefault(name, [0.0, 0.0])
-                    total[0] += weight * float(value)
-                    total[1] += weight
-
-    def result(self) -> dict[str, float]:
-        return {name: total / weight for name, (total, weight) in self.totals.items()}
 
 
 class WeightedMean:
@@ -49,7 +32,7 @@ class WeightedMean:
     def add(self, result: FLModel) -> None:
         weight = 1 if result.num_samples is None else result.num_samples
         weight *= self._client_weights.get(result.client or "", 1)
-        self._metrics.add(result.metrics, weight)
+        self._metrics.add_result(result, weight)
         if result.params is None or not weight:
             return
         self._weight += weight

@@ -2,7 +2,7 @@
 
 import math
 
-from fedctl.aggregation import MetricsMean
+from fedctl.metrics import MetricsMean
 from fedctl.model import FLModel, ParamsType
 from fedctl.params import Params
 
@@ -42,7 +42,7 @@ class DiscountedMean:
         weight = 1 if self._ignore_weight or result.num_samples is None else result.num_samples
         factor = weight * float(1 + result.staleness) ** self._exponent
         self._sum = delta.mul_(factor) if self._sum is None else self._sum.add_(delta, factor)
-        self._metrics.add(result.metrics, weight)
+        self._metrics.add_result(result, weight)
         self._weight += weight
         self.count += 1
 

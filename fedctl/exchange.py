@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedctl.aggregation import MetricsMean
 from fedctl.errors import JobError
 from fedctl.events import EventLog
 from fedctl.hooks import Hooks
+from fedctl.metrics import MetricsMean
 from fedctl.model import FLModel
 from fedctl.scheduler import InFlight, Scheduler
 from fedctl.tasks import Outcome
@@ -182,7 +182,7 @@ class Exchange:
 
     def _count_result(self, task: InFlight, result: FLModel, nbytes: int) -> None:
         if task.task_name == "train":
-            self.train_metrics.add(result.metrics, result.num_samples)
+            self.train_metrics.add_result(result)
         if result.num_samples or task.task_name != "train":
             self.tally.results += 1
             self.tally.in_a_row = self.tally.errors_in_a_row = 0

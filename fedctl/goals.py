@@ -1,20 +1,41 @@
 """What a job's metrics decide: when it stops, and which model is its best."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fedctl.errors import JobError, suggestion
+from fedctl.errors import JobError, Problem, suggestion
+from fedctl.metrics import direction_of
 from fedctl.spec import BestSpec, JobSpec
 
 
+def _wanted_best(spec: JobSpec) -> BestSpec | None:
+    """The metric that picks the best model, and its direction. None if there is none, or its direction is unknown."""
+    best, stop = spec.evaluate.best, spec.stop
+    if isinstance(best, BestSpec):
+        return best
+    if best is not None and spec.edition == 1:
+        return BestSpec(metric=best, mode="min" if "loss" in best or "error" in best else "max")
+    if best is not None and (mode := direction_of(best)):
+        return BestSpec(metric=best, mode=mode)
+    if stop is not None and best in (None, stop.metric):
+        return BestSpec(metric=stop.metric, mode="min" if stop.at_least is None else "max")
+    return None
+
+
+def goal_problems(spec: JobSpec) -> Iterator[Problem]:
+    """What is wrong with a job's ``evaluate.best``."""
+    if spec.evaluate.best is not None and _wanted_best(spec) is None:
+        example = json.dumps({"metric": spec.evaluate.best, "mode": "min"})
+        yield Problem("evaluate.best", f'the name does not say which way is better; write {example}, or "max"')
+
+
 class Goals:
+    """Follows a job's ``stop`` and ``evaluate.best`` from round to round."""
+
     def __init__(self, spec: JobSpec) -> None:
-        self._stop, best = spec.stop, spec.evaluate.best
-        if isinstance(best, str):
-            best = BestSpec(metric=best, mode="min" if "loss" in best or "error" in best else "max")
-        elif best is None and spec.stop:
-            best = BestSpec(metric=spec.stop.metric, mode="min" if spec.stop.at_least is None else "max")
-        self._best = best
+        self._stop = spec.stop
+        self._best = _wanted_best(spec)
         self.best: dict[str, Any] | None = None  # its round, metric and value
         self.seen: set[str] = set()
 

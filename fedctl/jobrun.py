@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from fedctl.capture import capture, check_same_job, restore
 from fedctl.checkpoint_folder import Checkpoint, CheckpointFolder
-from fedctl.document import apply_settings
+from fedctl.document import apply_settings, read_document
 from fedctl.errors import JobCancelledError, JobError, Problem, SpecError
 from fedctl.events import EventLog
 from fedctl.executor import ExecutorContext
@@ -69,6 +69,7 @@ class JobRun:
         with contextlib.ExitStack() as undo, _refused_without_access(f"cannot resume {path}"):
             directory = RunDirectory.reopen(path)
             undo.callback(directory.close)
+            settings = {**_edition_of(directory.path), **(settings or {})}
             plan = make_plan(directory.path, settings, base=base, plugins=plugins, policy=policy)
             undo.callback(plan.close)
             if not plan.workflow.resumable:
@@ -221,6 +222,12 @@ class JobRun:
             for part in (session.progress, session.exchange, session.scheduler, session.shelf, session):
                 vars(part).clear()
         vars(events).pop("clock")
+
+
+def _edition_of(run: Path) -> dict[str, int]:
+    """The setting that keeps a stored run's results as they were. Release 0.1.0 wrote no edition."""
+    stored = read_document(run / "job.json")
+    return {"edition": 1} if isinstance(stored, dict) and "edition" not in stored else {}
 
 
 @contextlib.contextmanager

@@ -24,6 +24,8 @@ class FLModel:
         staleness: The rounds that have passed since a result's task was sent.
         error: Why a task gave no result.
         extras: Other tensors that travel either way, and are never averaged.
+        metric_weights: For a metric that is not a mean over ``num_samples``, how many things it is the mean of, such
+            as the tokens that are not padding. Results are pooled by these weights.
     """
 
     def __init__(
@@ -42,6 +44,7 @@ class FLModel:
         staleness: int = 0,
         error: str | None = None,
         extras: dict[str, Any] | None = None,
+        metric_weights: dict[str, float] | None = None,
     ) -> None:
         if params is None and params_type is not None:
             raise ValueError("params_type is set, but there are no params")
@@ -53,6 +56,7 @@ class FLModel:
         self.meta = {} if meta is None else meta
         self.num_samples, self.client, self.staleness, self.error = num_samples, client, staleness, error
         self.extras = {} if extras is None else extras
+        self.metric_weights = metric_weights
         self._base: Params | None = None
 
     @property
@@ -83,7 +87,7 @@ class FLModel:
         fields["params_type"] = None if params is None else self.params_type or ParamsType.FULL
         for name in ("meta", "extras"):
             fields[name] = freeze(fields[name], name, arrays=True) if fields[name] else {}
-        for name in ("metrics", "optimizer_params"):
+        for name in ("metrics", "metric_weights", "optimizer_params"):
             if fields[name] is not None:
                 fields[name] = freeze(fields[name], name, arrays=True)
         return twin

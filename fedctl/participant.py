@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.data import Dataset, Subset, TensorDataset
 
+from fedctl.spec import EDITION
 from fedctl.store import allocator_for
 from fedctl.values import decode_value, encode_value
 
@@ -56,12 +57,13 @@ def seed_generators(seed: int, device: torch.device) -> None:
 
 
 class JobInfo(NamedTuple):
-    """``folder`` is where this process finds the job's own modules."""
+    """What a trainer may know of its job. ``folder`` is where this process finds the job's own modules."""
 
     name: str = "job"
     seed: int = 0
     num_clients: int = 1
     folder: Path = Path()
+    edition: int = EDITION
 
 
 class Client:

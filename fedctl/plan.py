@@ -15,6 +15,7 @@ from fedctl.controller import ModelController
 from fedctl.document import apply_settings, copied, join, merged, read_document
 from fedctl.errors import Problem, Problems, SpecError, suggestion
 from fedctl.executor import Executor
+from fedctl.goals import goal_problems
 from fedctl.jobcode import JobCode, import_path
 from fedctl.policy import Policy
 from fedctl.population import ClientNames, FixedDelay
@@ -113,6 +114,7 @@ class _Planner:
             spec = JobSpec.model_validate(self.written)
         except ValidationError as error:
             self.problems.extend(problems_of(error))
+        self.problems.extend(goal_problems(spec) if spec else ())
         plugins = self._plugins(host_plugins)
         workflow = self._part("workflow", "workflow") if "workflow" in self.written else None
         controller = self._built(workflow, "workflow", ModelController)
@@ -246,6 +248,7 @@ class _Planner:
             own_trainers={name: part.component for name, part in trainers.items()},
             evaluator=evaluator.component if evaluator else None,
             filters=[part.component for part in filters.values()],
+            edition=spec.edition,
         )
 
     def _client_config(self) -> dict[str, dict[str, Any]]:

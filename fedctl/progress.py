@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from fedctl.aggregation import MetricsMean
 from fedctl.capture import capture
 from fedctl.checkpoint import Checkpointer
 from fedctl.errors import JobError, check_non_negative_int
 from fedctl.events import finite
 from fedctl.goals import Goals
+from fedctl.metrics import MetricsMean
 from fedctl.model import FLModel
 from fedctl.params import begin_round
 from fedctl.tasks import SCORE, Setup
@@ -169,7 +169,7 @@ class Progress:
             name = None if client is None else session.scheduler.roster.names[client]
             session.exchange.log_notes(outcome, name)
             if outcome.result is not None:
-                mean.add(outcome.result.metrics, outcome.result.num_samples)
+                mean.add_result(outcome.result)
                 continue
             message = f"evaluating round {number} on {name or 'the test set'} failed:\n{outcome.error}"
             if name is None or not (outcome.fault == "lost" or self._plan.spec.clients.on_error == "skip"):

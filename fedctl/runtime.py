@@ -42,7 +42,7 @@ class Runtime:
         self.workload, self._only = workload, only
         self.device = device or torch.device("cpu")
         self.allocator = allocator or allocator_for(self.device)
-        self._job = JobInfo(workload.name, workload.seed, len(workload.names), workload.code.base)
+        self._job = JobInfo(workload.name, workload.seed, len(workload.names), workload.code.base, workload.edition)
         self._workspace: Workspace | None = None
         self._holder: object = None
         self._trainers: dict[str | None, Any] = {}

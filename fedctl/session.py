@@ -138,7 +138,7 @@ class Session:
         model = prepare(FLModel() if data is None or not indices else data)
         self.progress.stamp(model)
         # A trainer may return the model that it was given, and must not report these as its own.
-        model.metrics = model.num_samples = model.client = model.error = None
+        model.metrics = model.metric_weights = model.num_samples = model.client = model.error = None
         return self.exchange.send(name, model, indices, min_responses, timeout, callback, prepare, will_wait)
 
     def send_and_wait(

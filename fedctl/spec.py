@@ -15,6 +15,7 @@ from fedctl.errors import Problem, Problems, SpecError, suggestion
 from fedctl.jobcode import import_path
 
 FORMAT_VERSION = 1
+EDITION = 2
 MAX_CLIENTS = 10_000_000
 MAX_NAME_BYTES = 64  # a client's name becomes a file's name and a certificate's
 MAX_LISTED = 100
@@ -57,6 +58,16 @@ class ClientsSpec(Section):
     """Whether a client's error fails the job, or only costs that task."""
     delta_updates: bool = False
     """Whether real sites upload their change instead of their whole model."""
+    overrides: dict[str, Annotated[list[float], Field(min_length=2, max_length=2)]] = {}
+    """The trainer's options that a task may change at a real site, each with its range, as in `{"lr": [0, 0.1]}`."""
+
+    @field_validator("overrides")
+    @classmethod
+    def _ordered(cls, overrides: dict[str, list[float]]) -> dict[str, list[float]]:
+        for name, (least, most) in overrides.items():
+            if least > most:
+                raise ValueError(f"the range of {name!r} must have its least value first")
+        return overrides
 
     @field_validator("names")
     @classmethod
@@ -86,7 +97,7 @@ class EvaluateSpec(Section):
     every: Annotated[int, Field(ge=0)] = 1
     """Rounds between evaluations; 0 evaluates only the last round."""
     best: str | BestSpec | None = None
-    """Keep the best model by this metric. Lower is better when its name holds "loss" or "error", unless `mode` says."""
+    """Keep the best model by this metric. Unless its name says which way is better, give `metric` and `mode`."""
 
 
 class StopSpec(Section):
@@ -107,6 +118,8 @@ class StopSpec(Section):
 class CheckpointSpec(Section):
     every_seconds: Annotated[float, Field(ge=0)] = 30.0
     """The least wall time between checkpoints; 0 writes one after each round."""
+    accept_changed_data: bool = False
+    """Go on with a run although its data has changed. It holds for the one command that sets it."""
 
 
 class JobSpec(Section):
@@ -116,6 +129,8 @@ class JobSpec(Section):
     """For editors; fedctl ignores it."""
     format_version: Annotated[int, Field(ge=1)] = FORMAT_VERSION
     """The version of this format."""
+    edition: Annotated[int, Field(ge=1, le=EDITION)] = EDITION
+    """Whose results to give where releases differ. 1 is release 0.1.0's, and a run that it began keeps that."""
     base: str | None = None
     """The folder that paths and modules are relative to, if not the job file's own."""
     name: str = "job"

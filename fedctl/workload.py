@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from fedctl.components import Component
 from fedctl.jobcode import JobCode
 from fedctl.population import ClientNames
+from fedctl.spec import EDITION
 
 
 class DataSource(NamedTuple):
@@ -37,6 +38,7 @@ class Workload:
     evaluator: Component | None
     filters: list[Component]
     needs_params: bool = False
+    edition: int = EDITION
 
 
 def derive_seed(seed: int, *purpose: object) -> int:

@@ -13,7 +13,7 @@ from fedctl import Allocator, FilteredUpdate, FLModel, Layout, Outcome, Params, 
 from fedctl_plugins.network import wire
 from fedctl_plugins.network.protocol import ReplyHeader, Request, TaskHeader, check_json_size
 
-_REPLY_FIELDS = ("params", "optimizer_params", "metrics", "meta", "extras", "num_samples")
+_REPLY_FIELDS = ("params", "optimizer_params", "metrics", "metric_weights", "meta", "extras", "num_samples")
 _described: "weakref.WeakKeyDictionary[Layout, tuple[bytes, str]]" = weakref.WeakKeyDictionary()
 
 
