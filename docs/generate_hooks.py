@@ -29,7 +29,7 @@ class Quarantine:
         return [name for name in chosen if name != self.client]
 
     @fedctl.hookimpl(wrapper=True)
-    def send_model_and_wait(self, controller, targets):
+    def send_model_and_wait(self, controller, targets, aggregator):
         results = yield
         controller.info(f"{len(results)} of {len(targets)} clients answered")
         return results

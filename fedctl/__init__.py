@@ -39,6 +39,8 @@ if TYPE_CHECKING:
     from fedctl.events import Event as Event
     from fedctl.executor import Executor as Executor
     from fedctl.executor import ExecutorContext as ExecutorContext
+    from fedctl.filtering import FilteredReply as FilteredReply
+    from fedctl.filtering import FilteredUpdate as FilteredUpdate
     from fedctl.gossip.buffer import GossipBuffer as GossipBuffer
     from fedctl.gossip.swarm import Swarm as Swarm
     from fedctl.gossip.topology import Topology as Topology
@@ -58,6 +60,7 @@ if TYPE_CHECKING:
     from fedctl.params import Params as Params
     from fedctl.participant import Client as Client
     from fedctl.participant import Shard as Shard
+    from fedctl.personal import has_local_tensors as has_local_tensors
     from fedctl.plan import Plan as Plan
     from fedctl.plan import make_plan as make_plan
     from fedctl.policy import Policy as Policy
@@ -65,12 +68,16 @@ if TYPE_CHECKING:
     from fedctl.population import Population as Population
     from fedctl.population import Roster as Roster
     from fedctl.registry import Registry as Registry
+    from fedctl.registry import hooks_of as hooks_of
     from fedctl.results import Result as Result
     from fedctl.rundir import write_atomically as write_atomically
     from fedctl.runtime import Runtime as Runtime
     from fedctl.runtime import describe_error as describe_error
     from fedctl.shipping import ship as ship
     from fedctl.shipping import unship as unship
+    from fedctl.site_rules import Refusal as Refusal
+    from fedctl.site_rules import SiteRules as SiteRules
+    from fedctl.spec import EDITION as EDITION
     from fedctl.spec import JobSpec as JobSpec
     from fedctl.store import Allocator as Allocator
     from fedctl.store import Store as Store
@@ -79,12 +86,12 @@ if TYPE_CHECKING:
     from fedctl.tasks import Outcome as Outcome
     from fedctl.tasks import Setup as Setup
     from fedctl.tasks import Task as Task
-    from fedctl.updates import FilteredUpdate as FilteredUpdate
     from fedctl.updates import checked_result as checked_result
     from fedctl.values import decode_value as decode_value
     from fedctl.values import encode_value as encode_value
     from fedctl.values import from_tensors as from_tensors
     from fedctl.values import to_tensors as to_tensors
+    from fedctl.work import Work as Work
     from fedctl.workload import Workload as Workload
     from fedctl.workload import derive_seed as derive_seed
 
@@ -106,6 +113,7 @@ _MODULES = {
     "errors": "JobCancelledError JobError Problem SpecError check_non_negative_int missing_extra suggestion",
     "events": "Event",
     "executor": "Executor ExecutorContext",
+    "filtering": "FilteredReply FilteredUpdate",
     "gossip.buffer": "GossipBuffer",
     "gossip.swarm": "Swarm",
     "gossip.topology": "Topology",
@@ -120,19 +128,22 @@ _MODULES = {
     "model": "FLModel ParamsType",
     "params": "Params",
     "participant": "Client Shard",
+    "personal": "has_local_tensors",
     "plan": "Plan make_plan",
     "policy": "Policy",
     "population": "ClientInfo Population Roster",
-    "registry": "Registry",
+    "registry": "Registry hooks_of",
     "results": "Result",
     "rundir": "write_atomically",
     "runtime": "Runtime describe_error",
     "shipping": "ship unship",
-    "spec": "JobSpec",
+    "site_rules": "Refusal SiteRules",
+    "spec": "EDITION JobSpec",
     "store": "Allocator Store allocator_for",
     "tasks": "Outcome SCORE Setup Task",
-    "updates": "FilteredUpdate checked_result",
+    "updates": "checked_result",
     "values": "decode_value encode_value from_tensors to_tensors",
+    "work": "Work",
     "workload": "Workload derive_seed",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedctl.model import FLModel
 from fedctl.plan import Plan
 from fedctl.population import Population, Roster
 from fedctl.values import freeze
+from fedctl.work import WorkMeter
 from fedctl.workload import derive_seed
 
 DROPPED = "lost: the client dropped out"
@@ -48,12 +50,13 @@ class IdleClients:
 class Conditions:
     """Runs a job's ``reply_delay``, ``dropout``, ``offline`` and ``sampler``, each on a generator of its own.
 
-    A delay is ``delay(client, rng) -> seconds``. A sampler is ``sampler(count, idle, rng) -> indices``. An offline
-    rule has ``online(clients, now) -> (starts, ends)``: each client's present or next period online. The ``state`` of
-    any of them, if it has one, is checkpointed.
+    A delay is ``delay(client, rng) -> seconds``, or ``of_work(client, work, rng)`` if it has that. A sampler is
+    ``sampler(count, idle, rng) -> indices``. An offline rule has ``online(clients, now) -> (starts, ends)``: each
+    client's present or next period online. The ``state`` of any of them, if it has one, is checkpointed.
     """
 
-    def __init__(self, plan: Plan, roster: Roster, model_bytes: int) -> None:
+    def __init__(self, plan: Plan, roster: Roster, model_bytes: int, meter: WorkMeter) -> None:
+        self._meter = meter if hasattr(plan.delay, "of_work") and plan.spec.edition > 1 else None
         seed, self._simulated = plan.spec.seed, plan.executor.simulates_clients
         self._delay, self._sampler, self._dropout = plan.delay, plan.sampler, plan.spec.clients.dropout
         self.offline = plan.offline if self._simulated else None
@@ -67,11 +70,14 @@ class Conditions:
     def choose(self, count: int, idle: IdleClients) -> list[int]:
         return [int(index) for index in self._sampler(count, idle, self._rngs["sampler"])]
 
-    def fate(self, client: int, now: float) -> tuple[float, str | None]:
+    def fate(self, name: str, client: int, model: FLModel, now: float) -> tuple[float, str | None]:
         """How long a task sent now lasts, and why it is lost, if it is."""
         if not self._simulated:
             return 0.0, None
-        delay = float(self._delay(client, self._rngs["delay"]))
+        if self._meter is None:
+            delay = float(self._delay(client, self._rngs["delay"]))
+        else:
+            delay = float(self._delay.of_work(client, self._meter.work_of(name, client, model), self._rngs["delay"]))
         if not 0 <= delay < math.inf:
             raise ValueError(f"clients.reply_delay gave {delay}, which is not a number of seconds")
         dropped = self._dropout and self._rngs["dropout"].random() < self._dropout

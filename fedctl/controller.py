@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 if TYPE_CHECKING:
@@ -30,6 +30,12 @@ class ModelController(ABC):
     """Make a reply to "train" that has examples but neither params nor extras its client's error."""
     confidential = False
     """Keep what single clients did out of the history, events and summary, as differential privacy needs."""
+    task_names: Collection[str] = ("train", "evaluate")
+    """The tasks that it sends. A real site refuses any other."""
+    task_extras: Collection[str] = ()
+    """The keys that its tasks have in ``extras``. A real site refuses a task with any other."""
+    reply_extras: Collection[str] = ()
+    """The keys that it wants in a reply's ``extras``. A real site lets no other leave."""
     current_round: int = 0
     _running: Session | None = None
 
@@ -39,6 +45,9 @@ class ModelController(ABC):
     @abstractmethod
     def run(self) -> None:
         """The workflow."""
+
+    def check_reply(self, task_name: str, result: FLModel) -> None:  # noqa: B027
+        """Raise ValueError for a reply that this workflow cannot use, which makes it that client's error."""
 
     @property
     def _session(self) -> Session:

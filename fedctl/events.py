@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedctl.hooks import listeners_among
 from fedctl.hoststate import borrowed_generators
-from fedctl.registry import hooks_of
 
 with borrowed_generators():  # it imports rich, which draws from `random`
     import structlog
@@ -58,7 +58,7 @@ class EventLog:
     def __init__(self, path: Path, job: str, plugins: Iterable[object], confidential: bool = False) -> None:
         self._file = path.open("ab")  # binary, which readers on other threads can safely flush
         self._job, self._confidential = job, confidential
-        self._listeners = [hook for plugin in plugins if (hook := hooks_of(plugin).get("on_event"))]
+        self._listeners = listeners_among(plugins)
         # Unconfigured, structlog would print every task to the host's standard output.
         self._host = structlog.get_logger("fedctl").bind(job=job) if structlog.is_configured() else None
         encoder = json.JSONEncoder(separators=(",", ":"), default=str)

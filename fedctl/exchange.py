@@ -68,8 +68,17 @@ class Outstanding(Sequence[InFlight]):
 
 class Exchange:
     def __init__(
-        self, scheduler: Scheduler, hooks: Hooks, events: EventLog, skip_errors: bool, round_now: Callable[[], int]
+        self,
+        scheduler: Scheduler,
+        hooks: Hooks,
+        events: EventLog,
+        skip_errors: bool,
+        round_now: Callable[[], int],
+        check_task: Callable[[str, FLModel], None],
+        check_reply: Callable[[str, FLModel], None],
     ) -> None:
+        self._check_task = check_task
+        self._check_reply = check_reply
         self.scheduler, self._hooks, self._events = scheduler, hooks, events
         self._skip_errors, self._round_now = skip_errors, round_now
         self.batches: dict[int, Batch] = {}
@@ -99,6 +108,8 @@ class Exchange:
                 sent = model.snapshot()
                 self._hooks.call("before_send", task_name=name, client=self.scheduler.roster.names[index], model=sent)
                 nbytes = size_of(sent := prepare(sent))
+            if self._hooks.has_before_send or not sizes:  # without that hook, all get the same model
+                self._check_task(name, sent)
             task = self.scheduler.send(name, index, sent, round_, timeout, batch_id)
             batch.open[task.id] = None
             sizes.append((task, nbytes))
@@ -153,6 +164,13 @@ class Exchange:
         result.meta["client_name"] = task.client
         self.log_notes(outcome, task.client)
         del batch.open[task.id]
+        if outcome.error is None:
+            try:
+                self._check_reply(task.task_name, result)
+            except ValueError as error:
+                outcome.error = result.error = str(error) or repr(error)
+            else:
+                self.scheduler.commit_state(task, outcome)
         if self._hooks.has_after_receive:
             self._hooks.call("after_receive", task_name=task.task_name, result=result)
         if outcome.error is None and result.error is None:

@@ -45,7 +45,11 @@ def send_model_and_wait(
     timeout: float,
     aggregator: Aggregator | None,
 ) -> list[FLModel] | None:
-    """Run a task on clients and return their good results."""
+    """Run a task on clients and return their good results.
+
+    A wrapper gets them whole, and may drop or replace any. One that only looks should name ``aggregator``: results
+    are then folded in as they arrive, which saves their memory, and it gets them without params.
+    """
 
 
 @hookspec(firstresult=True)

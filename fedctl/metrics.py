@@ -44,12 +44,12 @@ def plain(value: Any) -> Any:
 class MetricsMean:
     """The weighted mean of each numeric metric, over the results that report a finite value of it.
 
-    ``left_out`` names the metrics that some result gave no finite number for, with the first such client and value.
+    ``weights`` holds each mean's total weight. ``left_out`` holds the other values, by metric and then by client.
     """
 
     def __init__(self) -> None:
         self.weights: dict[str, float] = {}
-        self.left_out: dict[str, tuple[str | None, Any]] = {}
+        self.left_out: dict[str, dict[str | None, Any]] = {}
         self._sums: dict[str, float] = {}
 
     def add(self, metrics: Mapping[str, Any] | None, weight: float | None) -> None:
@@ -70,17 +70,17 @@ class MetricsMean:
         own = result.metric_weights or {}
         for name, value in result.metrics.items():
             share = own[name] * (weight / (examples or weight)) if name in own else weight
-            if share:
-                self._add(name, value, share, result.client)
+            self._add(name, value if share else 0.0, share, result.client)
 
     def _add(self, name: str, value: Any, weight: float, client: str | None) -> None:
-        if isinstance(value, int | float) and math.isfinite(value):
-            self._sums[name] = self._sums.get(name, 0.0) + weight * float(value)
-            self.weights[name] = self.weights.get(name, 0.0) + weight
-        else:
-            self.left_out.setdefault(name, (client, value))
+        if not (isinstance(value, int | float) and math.isfinite(value)):
+            self.left_out.setdefault(name, {})[client] = value
+            if not isinstance(value, float):
+                return
+            value = weight = 0.0
+        self._sums[name] = self._sums.get(name, 0.0) + weight * float(value)
+        self.weights[name] = self.weights.get(name, 0.0) + weight
 
     def result(self) -> dict[str, float]:
-        """The means. A metric that was never finite is NaN."""
-        unknown = {name: math.nan for name, (_, value) in self.left_out.items() if isinstance(value, float)}
-        return unknown | {name: total / self.weights[name] for name, total in self._sums.items()}
+        """The means. One that nothing counted towards is NaN."""
+        return {name: self._sums[name] / weight if weight else math.nan for name, weight in self.weights.items()}

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from fedctl.capture import capture
 from fedctl.checkpoint import Checkpointer
-from fedctl.errors import JobError, check_non_negative_int
+from fedctl.errors import check_non_negative_int
 from fedctl.events import finite
 from fedctl.goals import Goals
-from fedctl.metrics import MetricsMean
+from fedctl.metrics import MetricsMean, plain
 from fedctl.model import FLModel
 from fedctl.params import begin_round
-from fedctl.tasks import SCORE, Setup
+from fedctl.scoring import Scorer
+from fedctl.tasks import Setup
 
 if TYPE_CHECKING:
     from fedctl.plan import Plan
@@ -31,7 +32,7 @@ class Progress:
     ) -> None:
         self._session, self._plan, self._directory, self._check_cancelled = session, plan, directory, check_cancelled
         self._confidential = plan.workflow.confidential
-        self._test_chunks, self._test_clients = setup.test_chunks, [] if self._confidential else setup.test_clients
+        self._scorer = Scorer(session, plan, setup)
         self.goals = Goals(plan.spec)
         self.checkpointer = Checkpointer(directory, plan.spec.checkpoint.every_seconds, plan.executor, session.events)
         self.done: list[int] = []  # the rounds finished in each of the workflow's loops over rounds()
@@ -39,6 +40,7 @@ class Progress:
         self._resumed_rng: tuple[int, dict[str, Any]] | None = None
         self.stopped = False
         self._loops = 0
+        self._has_left_loop = False
         self._span: tuple[int, int] | None = None  # start_round and num_rounds, inside a loop
         self._saved: tuple[int, dict[str, Any]] | None = None  # round and metrics of a save not yet in the history
 
@@ -64,21 +66,33 @@ class Progress:
 
     def note_save(self, model: FLModel) -> None:
         number = self._saved[0] if self._saved and self._span else self.round_now()
-        self._saved = number, {**(self._saved[1] if self._saved else {}), **(model.metrics or {})}
+        metrics = {name: _single(value) for name, value in (model.metrics or {}).items()}
+        self._saved = number, {**(self._saved[1] if self._saved else {}), **metrics}
         self.scored = False
 
     def catch_up(self) -> None:
         """Without ``rounds()``, a save ends a round. It is recorded here, once it is known not to be the last."""
-        if self._saved is not None and not self._loops:
+        if self._has_left_loop:
+            self._end_broken_round()
+        elif self._saved is not None and not self._loops:
             self._end_round(self._saved[0], last=False)
             self.checkpointer.between_rounds(lambda: capture(self._session, None))
             if self.stopped:
                 raise GoalReached
 
+    def _end_broken_round(self) -> None:
+        """Record the round in which the workflow saved a model and then broke out of its loop, if there is one."""
+        self._has_left_loop = False
+        if self._span is not None and self._saved is not None:
+            self._span = None
+            self.done[self._loops - 1] += 1
+            self._end_round(self._saved[0], last=True)
+
     def rounds(self, count: int, start: int) -> Iterator[int]:
         check_non_negative_int("num_rounds", count)
         check_non_negative_int("start_round", start)
         controller, loop = self._session.controller, self._loops
+        self._end_broken_round()
         self._loops, self._saved = loop + 1, self._saved if loop else None
         if loop == len(self.done):
             self.done.append(0)
@@ -93,7 +107,11 @@ class Progress:
             self._span = start, count
             begin_round()
             saves = self._session.shelf.saves
-            yield number
+            try:
+                yield number
+            except GeneratorExit:
+                self._has_left_loop = True  # no work here, where an error would be swallowed
+                raise
             self._span = None
             self.done[loop] += 1
             self._end_round(number, last=self.done[loop] == count)
@@ -128,7 +146,7 @@ class Progress:
             self._record(self._saved[0], finite({**self._train_metrics(), **self._saved[1]}))
 
     def _train_metrics(self) -> dict[str, float]:
-        return {} if self._confidential else self._session.exchange.train_metrics.result()
+        return {} if self._confidential else self._session.means_of(self._session.exchange.train_metrics)
 
     def _end_round(self, number: int, last: bool) -> None:
         exchange, every = self._session.exchange, self._plan.spec.evaluate.every
@@ -140,7 +158,7 @@ class Progress:
             metrics |= self._score(number)
             self.stopped = self.goals.is_met(metrics)
         self._record(number, metrics)
-        if self.scored and (self._test_chunks or self._test_clients) and None in self._session.shelf.saved:
+        if self.scored and self._scorer.has_test_data and None in self._session.shelf.saved:
             self.goals.check_reported("test_")
         if (gc_rounds := self._plan.memory_gc_rounds) and (number + 1) % gc_rounds == 0:
             self._session.controller.cleanup_memory()
@@ -149,30 +167,20 @@ class Progress:
         session = self._session
         now, elapsed = session.scheduler.now, round(session.events.elapsed, 6)
         self._directory.append_history({"round": number, "time": now, "elapsed": elapsed, "metrics": metrics})
+        for name in (name for name, value in metrics.items() if value is None):
+            session.warn_once(f"{name} has no finite value in round {number}, so the history has null for it", name)
         if self.goals.improves(number, metrics):
             session.shelf.best = session.shelf.saved.get(None)
         session.events.emit("round_ended", round=number, metrics=metrics)
 
     def _score(self, number: int) -> dict[str, Any]:
-        session, model = self._session, self._session.shelf.saved.get(None)
+        model = self._session.shelf.saved.get(None)
         self.scored = True
         if model is None or model.params is None:
             return {}
-        requests: list[tuple[int | None, FLModel]] = [
-            (None, FLModel(params=model.params, current_round=number, meta={"rows": rows}))
-            for rows in self._test_chunks
-        ]
-        whole, away = FLModel(params=model.params, current_round=number), session.scheduler.executor.unreachable()
-        requests += [(client, whole) for client in self._test_clients if client not in away]
-        mean = MetricsMean()
-        for (client, _), outcome in zip(requests, session.scheduler.run_own(SCORE, requests, number), strict=True):
-            name = None if client is None else session.scheduler.roster.names[client]
-            session.exchange.log_notes(outcome, name)
-            if outcome.result is not None:
-                mean.add_result(outcome.result)
-                continue
-            message = f"evaluating round {number} on {name or 'the test set'} failed:\n{outcome.error}"
-            if name is None or not (outcome.fault == "lost" or self._plan.spec.clients.on_error == "skip"):
-                raise JobError(message)
-            session.events.emit("log", level="warning", message=message, client=name)
-        return {f"test_{name.removeprefix('test_')}": finite(value) for name, value in mean.result().items()}
+        return dict(finite(self._scorer.score(model.params, number)))
+
+
+def _single(value: Any) -> Any:
+    """A tensor or array of one element as a number. A list that a workflow saves stays a list."""
+    return plain(value) if hasattr(value, "tolist") else value

@@ -12,13 +12,15 @@ from torch import nn
 
 from fedctl.data import FederatedData
 from fedctl.errors import JobError, SpecError
+from fedctl.filtering import FilteredReply
 from fedctl.hoststate import borrowed_generators
 from fedctl.model import FLModel
 from fedctl.params import Params
 from fedctl.participant import Client, JobInfo, Shard, seed_generators
+from fedctl.personal import has_local_tensors, hide_local_tensors, keep_local_tensors, personal_params
 from fedctl.store import Allocator, allocator_for
 from fedctl.tasks import BUILD_MODEL, FINISH, SCORE, Outcome, Setup, Task
-from fedctl.updates import BadUpdateError, FilteredUpdate, checked_result, size_of
+from fedctl.updates import BadUpdateError, checked_result, size_of
 from fedctl.workload import Workload, derive_seed
 from fedctl.workspace import Workspace, build_module, initial_params
 
@@ -69,6 +71,7 @@ class Runtime:
             self._trainer_failure = error  # reported by each task, with its client and round
         trainer = self._trainers.get(None)
         setup = Setup(self._build_model(None) if workload.model else Params().placed(self.allocator), self.data.sizes())
+        setup.data_fingerprint = self.data.fingerprint()
         setup.resolved = {f"data.{name}": value for name, value in self.data.resolved.items()}
         if setup.num_samples is not None and self._only is None:
             if not setup.num_samples.any():
@@ -83,7 +86,7 @@ class Runtime:
         self._evaluator = trainer if hasattr(trainer, "evaluate") else workload.evaluator and workload.evaluator.build()
         if self._evaluator is not None and self.data.test:
             rows = len(self.data.test)
-            chunk = getattr(self._evaluator, "evaluation_chunk", rows)
+            chunk = getattr(self._evaluator, "evaluation_chunk", None) or rows
             setup.test_chunks = [(start, min(start + chunk, rows)) for start in range(0, rows, chunk)]
         elif self._evaluator is not None:
             setup.test_clients = list(self.data.test_clients())
@@ -111,7 +114,7 @@ class Runtime:
             self._workspace = Workspace(module, self.device)
         return params
 
-    def _module(self, holder: object, params: Params | None) -> nn.Module:
+    def _module(self, holder: object, params: Params | None, state: bytes | None) -> nn.Module:
         if params is None and self._holder is not holder:  # the initial weights, not those that the last client left
             with borrowed_generators():
                 params = self._build_model(None)
@@ -119,7 +122,7 @@ class Runtime:
             with borrowed_generators():  # the task's own draws must not depend on whether this worker had built it
                 self._workspace = Workspace(build_module(self.workload), self.device)
         if self._holder is not holder:
-            self._workspace.load(params)
+            self._workspace.load(params and personal_params(params, state))
             self._holder = holder
         return self._workspace.module
 
@@ -129,22 +132,28 @@ class Runtime:
         name = SERVER if index is None else self.workload.names[index]
         datasets: Callable[[], tuple[Shard | None, Shard | None]]
         datasets = functools.partial(self._score_data, task) if task.name == SCORE else lambda: self.data.of(index or 0)
-        module = functools.partial(self._module, object(), task.model.params)
+        module = functools.partial(self._module, object(), task.model.params, task.state)
         config = copy.deepcopy(self.workload.config[name]) if index is not None and name in self.workload.config else {}
         return Client(
             name,
             -1 if index is None else index,
             config,
             self.device,
-            task.seed,
+            self._seed_of(task),
             datasets,
             module,
             task.state,
             self._job,
         )
 
+    def _seed_of(self, task: Task) -> int:
+        """Every evaluation at a client has one seed, so that random augmentation cannot move a model's score."""
+        if task.name in (SCORE, "evaluate") and self.workload.edition > 1:
+            return derive_seed(self.workload.seed, SCORE, task.model.meta.get("rows", task.client))
+        return task.seed
+
     def _score_data(self, task: Task) -> tuple[Shard | None, Shard | None]:
-        if task.client is not None:
+        if task.client is not None and "rows" not in task.model.meta:
             shard = self.data.of(task.client)[1]
         else:
             assert self.data.test is not None
@@ -153,8 +162,16 @@ class Runtime:
 
     def run(self, cohort: list[Task]) -> list[Outcome]:
         """An outcome for each task, in order. It never raises for a trainer's fault."""
-        replies = self._train_together([task for task in cohort if self._is_stackable(task)])
-        return [self._outcome(task, replies.pop(task.id, None)) for task in cohort]
+        notes = []
+        try:
+            replies = self._train_together([task for task in cohort if self._is_stackable(task)])
+        except (Exception, SystemExit) as error:  # run one by one, the tasks show whose fault it is
+            replies = {}
+            notes = [("warning", f"train_cohort failed, so its clients train one by one:\n{describe_error(error)}")]
+        outcomes = [self._outcome(task, replies.pop(task.id, None)) for task in cohort]
+        for outcome in outcomes if notes else ():  # on each, since any of them may be let go unread
+            outcome.notes[:0] = notes
+        return outcomes
 
     def finish(self, client: int) -> Outcome:
         """For a real site, once the job is complete. In a simulation the scheduler sends this task itself."""
@@ -169,10 +186,11 @@ class Runtime:
         if not tasks:
             return {}
         clients = [self.client_for(task) for task in tasks]
-        try:
-            replies = self._trainers[None].train_cohort([task.model.snapshot() for task in tasks], clients)
-        except Exception:
-            return {}  # run one by one, they show whose fault it is
+        replies = list(self._trainers[None].train_cohort([task.model.snapshot() for task in tasks], clients))
+        if len(replies) != len(tasks):
+            raise BadUpdateError(f"it returned {len(replies)} results for {len(tasks)} clients")
+        for task, client, reply in zip(tasks, clients, replies, strict=True):
+            self._keep_local_tensors(reply, task.model.params, client)
         return {task.id: (client, reply) for task, client, reply in zip(tasks, clients, replies, strict=True)}
 
     def _outcome(self, task: Task, trained: tuple[Client, Any] | None) -> Outcome:
@@ -188,34 +206,41 @@ class Runtime:
                 reply, task.model.params, 1 if has_weight or client.data is None else len(client.data)
             )
             del reply, trained
+            if task.name == SCORE:
+                scores = FLModel(metrics=result.metrics, metric_weights=result.metric_weights)
+                scores.num_samples = result.num_samples
+                return Outcome(task.id, scores, notes=client.notes)
             if task.name == "train" and task.model.params and result.num_samples:
-                self._check_trained(result, task.model.params, client)
-            if result.params is not None and task.model.params and self.filters:
-                client.reseed()
-                nbytes = self.filter(result, task, client)
-            else:
-                nbytes = size_of(result)
-            state = None if task.name == SCORE else client.changed_state()
-            return Outcome(task.id, result, state, nbytes, notes=client.notes)
+                self._check_trained(result, task, client)
+            if has_local_tensors(task.model.params):
+                hide_local_tensors(result, task.model.params)
+            nbytes = self.filter(result, task, client) if self.filters else size_of(result)
+            return Outcome(task.id, result, client.changed_state(), nbytes, notes=client.notes)
         except (Exception, SystemExit) as error:
-            return Outcome(task.id, error=describe_error(error), notes=client.notes)
+            return Outcome(task.id, error=describe_error(error), error_type=type(error).__name__, notes=client.notes)
 
-    def _check_trained(self, result: FLModel, base: Params, client: Client) -> None:
+    def _check_trained(self, result: FLModel, task: Task, client: Client) -> None:
         if result.params is None and not result.extras and self.workload.needs_params:
             raise BadUpdateError("its reply has no params, which this workflow needs")
         if result.params is None or self._workspace is None or not client.has_used_module:
             return
         if name := self._workspace.unfrozen():
             client.log(f"unfroze {name!r}, but what is frozen in the job's model never leaves a client", "warning")
-        if result.params.version == base.version and base != self._workspace.module.state_dict():
+        base = task.model.params
+        is_as_it_came = result.params.version == base.version
+        if is_as_it_came and personal_params(base, task.state) != self._workspace.module.state_dict():
             client.log("trained client.module but returned the model as it came: return its state_dict()", "warning")
 
     def filter(self, result: FLModel, task: Task, client: Client) -> int:
         """Take a result through the filters and back, and return its size in transit. A real site stops half way."""
         base = task.model.params
-        update = FilteredUpdate.encode(result.params, base, self.filters, client)
-        result.params = checked_result(FLModel(params=update.decode(base, self.filters)), base).params
-        return size_of(result) - base.nbytes + update.nbytes
+        client.reseed()
+        filtered = FilteredReply.take_from(result, base, self.filters, client, with_extras=self.workload.edition > 1)
+        nbytes = size_of(result) + filtered.nbytes
+        filtered.put_into(result, base, self.filters)
+        arrived = checked_result(result, base)
+        result.params, result.extras = arrived.params, arrived.extras
+        return nbytes
 
     def _turn(self, task: Task, client: Client) -> Any:
         if self._trainer_failure is not None:
@@ -238,9 +263,23 @@ class Runtime:
             turn = functools.partial(trainer.run_task, method)
         elif method.startswith("_") or not callable(turn := getattr(trainer, method, None)):  # type: ignore[assignment]
             raise BadUpdateError(f"the trainer {type(trainer).__name__} has no method for the task {method!r}")
+        return self._call(turn, task, client)
+
+    def _call(self, turn: Callable[[FLModel, Client], Any], task: Task, client: Client) -> Any:
+        """Call a trainer's method with the client's own model, and keep the local tensors that it trains."""
+        model, given = task.model.snapshot(), task.model.params
+        if has_local_tensors(given):
+            given = personal_params(given, task.state)
+            model.params = given.snapshot()
         client.reseed()
         with torch.enable_grad():
-            return turn(task.model.snapshot(), client)
+            reply = turn(model, client)
+        self._keep_local_tensors(reply, given, client)
+        return reply
+
+    def _keep_local_tensors(self, reply: object, given: Params, client: Client) -> None:
+        if has_local_tensors(given) and isinstance(reply, FLModel) and reply.params and self.workload.edition > 1:
+            keep_local_tensors(reply, given, client)
 
 
 def describe_error(error: BaseException) -> str:

@@ -10,7 +10,7 @@ import math
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,8 +24,19 @@ from fedctl.workload import derive_seed
 
 _LOOK_SECONDS = 0.0003  # between visits to the executor while there are results to hand over
 TIMED_OUT = "lost: no reply before the timeout"
+
+# A site that is yet to score a model is a straggler after this long, and this many times the time of the last that did.
+STRAGGLER_SECONDS = 20.0
+_STRAGGLER_FACTOR = 10
 # What is kept of each member of a cohort: id, task name, client, seed, meta and round.
 Member = tuple[int, str, int, int, dict[str, Any], int | None]
+
+
+class Patience(NamedTuple):
+    """How long a workflow waits for its clients, going by its last send. The engine waits alike for scores."""
+
+    timeout: float = 0
+    waits_for_all: bool = True
 
 
 @dataclass(slots=True, eq=False)
@@ -109,7 +120,7 @@ class Scheduler:
 
     def send(self, name: str, index: int, model: FLModel, round_: int, timeout: float, batch: int) -> InFlight:
         now, count = self.now, self.task_counts.get(index, 0)
-        delay, lost = self.conditions.fate(index, now)
+        delay, lost = self.conditions.fate(name, index, model, now)
         if self.executor.wall_clock:
             due = now + delay if lost else math.inf
         else:
@@ -169,11 +180,14 @@ class Scheduler:
         """The next task to end, with its outcome, or None at the deadline. Without one, a task must be in flight."""
         task = self._next_in_real_time(deadline) if self.executor.wall_clock else self._next(deadline, more_coming)
         if task is not None:
-            if task.outcome is not None and task.outcome.error is None and task.outcome.state is not None:
-                self.states[task.index] = task.outcome.state
             self.remove(task)
             task.outcome = task.outcome or Outcome(task.id, error=task.lost or TIMED_OUT, fault="lost")
         return task
+
+    def commit_state(self, task: InFlight, outcome: Outcome) -> None:
+        """Keep what a task did to its client's state. Call it for a good result, before the next task is started."""
+        if outcome.state is not None:
+            self.states[task.index] = outcome.state
 
     def _next(self, deadline: float, more_coming: bool) -> InFlight | None:
         self._check_cancelled()
@@ -259,7 +273,13 @@ class Scheduler:
             elif outcome.task in self._own_outcomes:
                 self._own_outcomes[outcome.task] = outcome
 
-    def run_own(self, name: str, requests: Sequence[tuple[int | None, FLModel]], purpose: object) -> list[Outcome]:
+    def run_own(
+        self,
+        name: str,
+        requests: Sequence[tuple[int | None, FLModel]],
+        purpose: object,
+        patience: Patience = Patience(),  # noqa: B008
+    ) -> list[Outcome]:
         """Run the engine's own tasks, which take no time on the virtual clock and change no client's state."""
         self._own_outcomes = {}
         for index, model in requests:
@@ -267,6 +287,8 @@ class Scheduler:
             task = Task(next(self._own_ids), name, index, model, derive_seed(self._seed, name, index, purpose), state)
             self._own_outcomes[task.id] = None
             self.executor.submit([task], math.inf if name == FINISH else -math.inf)
+        if self.executor.wall_clock and all(index is not None for index, _ in requests):
+            self._await_sites(patience)
         outcomes = []
         for task_id in self._own_outcomes:
             while (outcome := self._own_outcomes[task_id]) is None:
@@ -274,3 +296,18 @@ class Scheduler:
             outcomes.append(outcome)
         self._own_outcomes = {}
         return outcomes
+
+    def _await_sites(self, patience: Patience) -> None:
+        """Wait for the engine's own tasks at real sites, and give up on those that take too long."""
+        start, limit = self.now, patience.timeout or math.inf
+        leaves_stragglers = not patience.timeout and (self.tasks or not patience.waits_for_all)
+        waiting = set(self._own_outcomes)
+        while waiting and (left := start + limit - self.now) > 0:
+            self._collect(None if left == math.inf else left)
+            ended = {task: outcome for task in waiting if (outcome := self._own_outcomes[task])}
+            waiting -= ended.keys()
+            if leaves_stragglers and any(outcome.result for outcome in ended.values()):
+                limit = max(STRAGGLER_SECONDS, _STRAGGLER_FACTOR * (self.now - start))
+        for task in waiting:
+            self.executor.discard(task)
+            self._own_outcomes[task] = Outcome(task, error=f"lost: no reply within {limit:.3g} s", fault="lost")

@@ -17,15 +17,21 @@ from fedctl.executor import ExecutorContext
 from fedctl.hooks import Hooks
 from fedctl.hookspecs import hookimpl
 from fedctl.memory import cleanup_memory
+from fedctl.metrics import MetricsMean
 from fedctl.model import FLModel
+from fedctl.personal import has_local_tensors, personal_params
 from fedctl.plan import Plan
 from fedctl.population import Roster
 from fedctl.progress import Progress
 from fedctl.rundir import RunDirectory
-from fedctl.scheduler import Scheduler
+from fedctl.scheduler import Patience, Scheduler
 from fedctl.shelf import Shelf
+from fedctl.site_rules import Refusal, SiteRules
 from fedctl.tasks import BUILD_MODEL, FINISH, Setup
+from fedctl.work import WorkMeter
 from fedctl.workload import derive_seed
+
+_NAMED_CLIENTS = 10  # in one warning
 
 
 class Session:
@@ -34,19 +40,62 @@ class Session:
     ) -> None:
         executor, seed = plan.executor, plan.spec.seed
         self.controller, self.events, self.path = plan.workflow, events, directory.path
+        self.patience = Patience()
+        self._warned: set[object] = set()
+        # Real sites apply the rules themselves.
+        self._site_rules = None if executor.wall_clock else SiteRules(plan, setup.params.layout)
         self.rng = np.random.default_rng(derive_seed(seed, "workflow"))
         self.hooks = Hooks(self.controller, [_Defaults(self), *plan.plugins])
         self.shelf = Shelf(setup.params, executor.allocator)
         roster = Roster(plan.workload.names, plan.workload.config, setup.num_samples)
         lanes = executor.parallelism if setup.cohort_size == 1 else executor.cohort_lanes or context.cores
         rule = CohortRule(setup.cohort_size, lanes, setup.params.nbytes)
-        conditions = Conditions(plan, roster, setup.params.nbytes)
+        conditions = Conditions(plan, roster, setup.params.nbytes, WorkMeter(plan, roster, events))
         self.scheduler = Scheduler(executor, conditions, roster, rule, seed, context.check_cancelled)
         self.scheduler.resident = setup.resident and not executor.wall_clock
         self.progress = Progress(self, plan, setup, directory, context.check_cancelled)
         self._skip_errors = skip_errors = plan.spec.clients.on_error == "skip"
-        self.exchange = Exchange(self.scheduler, self.hooks, events, skip_errors, self.progress.round_now)
+        round_now = self.progress.round_now
+        self.exchange = Exchange(
+            self.scheduler, self.hooks, events, skip_errors, round_now, self._check_task, self._check_reply
+        )
         self._has_model = plan.workload.model is not None
+
+    def warn_once(self, message: str, subject: object = None) -> None:
+        """Warn, unless there has been a warning on this subject, which by default is the message itself."""
+        subject = message if subject is None else subject
+        if subject not in self._warned:
+            self._warned.add(subject)
+            self.events.emit("log", level="warning", message=message)
+
+    def means_of(self, pooled: MetricsMean) -> dict[str, float]:
+        """A pool's means. Whatever they leave out is named in a warning, once for each metric and client."""
+        for name, values in pooled.left_out.items():
+            clients = [client for client in values if (name, client) not in self._warned]
+            self._warned.update((name, client) for client in clients)
+            if not clients:
+                continue
+            value = values[clients[0]]
+            if not isinstance(value, float):
+                message = f"the metric {name} is left out of the means: a {type(value).__name__} is not one number"
+                self.warn_once(message)
+            elif clients != [None]:
+                who = ", ".join(map(str, clients[:_NAMED_CLIENTS])) + ", ..." * (len(clients) > _NAMED_CLIENTS)
+                self.warn_once(f"the metric {name} is {value} at {who}; the mean is that of the other clients")
+        return pooled.result()
+
+    def _check_task(self, name: str, model: FLModel) -> None:
+        if self._site_rules is not None:
+            self._warn_of(self._site_rules.judge_task(name, model))
+
+    def _check_reply(self, name: str, result: FLModel) -> None:
+        self.controller.check_reply(name, result)
+        if self._site_rules is not None:
+            self._warn_of(self._site_rules.judge_reply(result, result._base))
+
+    def _warn_of(self, refusal: Refusal | None) -> None:
+        if refusal is not None:
+            self.warn_once(f"at real sites, a task of this job would be {refusal}")
 
     def finish_clients(self) -> None:
         """Let a resident trainer's clients end, as a script does when ``is_running()`` turns false."""
@@ -84,8 +133,20 @@ class Session:
         self.shelf.publish(model, name)
         if name is None:
             self.progress.note_save(model)
+        else:
+            self._add_local_tensors(self.shelf.saved[name], model.client or name)
         if self.hooks.call("save_model", model=self.shelf.saved[name].snapshot(), name=name) is False:
             self.shelf.for_disk.add(name)
+
+    def _add_local_tensors(self, saved: FLModel, owner: str) -> None:
+        """Complete a model that is one client's: its result, or a model saved under its name."""
+        index = self.scheduler.roster.names.find(owner)
+        if index is None or not has_local_tensors(saved.params):
+            return
+        if self.scheduler.executor.wall_clock:
+            self.warn_once("models saved for single sites lack their trained local_keys, which never leave a site")
+        else:
+            saved.params = personal_params(saved.params, self.scheduler.states.get(index))
 
     def sample_clients(self, count: int | None, among: Sequence[str] | None) -> list[str]:
         self.progress.catch_up()
@@ -134,6 +195,8 @@ class Session:
             raise ValueError(f"timeout must be 0 or more seconds, but got {timeout}")
         check_non_negative_int("min_responses", min_responses or 0)
         indices = range(len(self.scheduler.roster)) if targets is None else self._indices(targets)
+        if indices:
+            self.patience = Patience(timeout, waits_for_all=not 0 < (min_responses or 0) < len(indices))
         prepare = functools.partial(self.shelf.adopt, what="data")
         model = prepare(FLModel() if data is None or not indices else data)
         self.progress.stamp(model)
@@ -195,8 +258,8 @@ class _Folding:
                 self.add(result)
         if self._count > len(results):
             raise JobError(
-                "a send_model_and_wait hook dropped a result that the workflow's aggregator had already taken; "
-                "to turn one away, set its error in an after_receive hook"
+                "a send_model_and_wait hook dropped or replaced a result that the workflow's aggregator had already "
+                "taken; a wrapper that does so must not name the argument `aggregator`"
             )
         return [result if result.params is None else result.with_params(None) for result in results]
 
@@ -226,6 +289,8 @@ class _Defaults:
         aggregator: Aggregator | None,
     ) -> list[FLModel]:
         results = []
+        if self._session.hooks.may_change_results:  # they are folded once the hooks have had their say
+            aggregator = None
 
         def collect(result: FLModel) -> None:
             if aggregator is not None:

@@ -38,6 +38,7 @@ class Outcome:
 
     A "lost" task is nobody's fault, a "failed" one is the client's, and a "fatal" one fails the job regardless of
     ``on_error``. ``state`` is None when unchanged. ``nbytes`` is the size of the update as it travelled.
+    ``error_type`` names the class of a trainer's exception, which is all that a real site tells of it.
     """
 
     task: int
@@ -45,6 +46,7 @@ class Outcome:
     state: bytes | None = None
     nbytes: int = 0
     error: str | None = None
+    error_type: str | None = None
     fault: Literal["lost", "failed", "fatal"] = "failed"
     notes: list[tuple[str, str]] = field(default_factory=list)
 
@@ -57,6 +59,7 @@ class Setup:
     instead, when there is none. ``resolved`` holds each ``auto`` choice, by its path in the job.
     ``label_counts`` gives the first clients' examples of each class, where that is cheap to know.
     ``resident`` means that a trainer keeps live objects for each client: see ``Backlog.take``.
+    ``data_fingerprint`` changes when the loaded data does, so that a resume can tell.
     """
 
     params: Params
@@ -66,5 +69,6 @@ class Setup:
     label_counts: dict[str, list[int]] = field(default_factory=dict)
     cohort_size: int = 1
     resident: bool = False
+    data_fingerprint: str | None = None
     resolved: dict[str, Any] = field(default_factory=dict)
     notes: list[tuple[str, str]] = field(default_factory=list)

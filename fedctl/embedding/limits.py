@@ -3,6 +3,7 @@
 import threading
 import weakref
 from dataclasses import dataclass, fields
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules.module import (
@@ -57,8 +58,21 @@ class Limits:
             # With no worker, a tenant's job would seed the host's generators and could exhaust its memory.
             least = 0 if policy.trusted or "trainer" in policy.objects else 1
             executor.workers = min(max(workers, least), most) if isinstance(workers, int) else most
+        elif max_workers is not None and workers == "auto" and hasattr(executor, "max_workers"):
+            executor.max_workers = max_workers
         if self.max_model_bytes is not None and plan.workload.model is not None:
-            plan.workload.model = Component(build_within, model=plan.workload.model, limit=self.max_model_bytes)
+            plan.workload.model = _LimitedModel(plan.workload.model, self.max_model_bytes)
+
+
+class _LimitedModel(Component):
+    """A job's model that refuses to be built past a size. To real sites it is still the job's own."""
+
+    def __init__(self, model: Component, limit: int) -> None:
+        super().__init__(model.target, **model.options)
+        self._limit = limit
+
+    def build(self, *args: Any, **more: Any) -> Any:
+        return build_within(Component(self.target, **self.options), self._limit)
 
 
 def build_within(model: Component, limit: int) -> object:

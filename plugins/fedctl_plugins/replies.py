@@ -10,11 +10,13 @@ _MOST_WASTED_ROUNDS = 10
 
 def has_update(result: FLModel) -> bool:
     """False for a task that was lost or skipped, and for a client without data."""
-    if result.error is not None or not result.num_samples:
-        return False
-    if result.params is None:
-        raise JobError(f"{result.client} returned no params")
-    return True
+    return result.error is None and bool(result.num_samples)
+
+
+def require_params(task_name: str, result: FLModel) -> None:
+    """A ``check_reply`` for workflows that can do nothing with a training that gives no model."""
+    if task_name == "train" and result.num_samples and result.params is None:
+        raise ValueError("its reply has no params, which this workflow needs")
 
 
 def check_quorum(min_responses: int | None, num_clients: int | None) -> None:

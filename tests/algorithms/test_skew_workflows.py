@@ -60,7 +60,7 @@ def test_scaffold_finds_the_optimum_despite_lost_tasks():
 @pytest.mark.parametrize("extras", [{}, {"control_delta": {"w": [1.0, 2.0]}}, {"control_delta": {"w": [float("inf")]}}])
 def test_scaffold_names_a_client_without_a_usable_control(extras):
     reply = trainer(lambda model, client: FLModel(params=model.params, extras=extras))
-    with pytest.raises(fedctl.JobError, match=r"site-1 sent .*control_delta"):
+    with pytest.raises(fedctl.JobError, match=r"site-1 failed.*\n.*control_delta"):
         fedctl.run(job(workflow="scaffold", trainer=reply))
 
 

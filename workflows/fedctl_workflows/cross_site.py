@@ -5,9 +5,9 @@ from pydantic import NonNegativeFloat, PositiveInt
 from pydantic_core import to_json
 
 from fedctl import FLModel, JobError, MetricsMean, ModelController, Params, WeightedMean
-from fedctl_plugins.replies import has_update
+from fedctl_plugins.replies import has_update, require_params
 
-Scores = dict[str, dict[str, Any]]  # by the site that did the scoring
+Scores = dict[str, FLModel]  # by the site that did the scoring
 
 
 @dataclass(eq=False)
@@ -21,6 +21,7 @@ class CrossSite(ModelController):
 
     resumable = True
     needs_params = True
+    check_reply = staticmethod(require_params)
 
     num_rounds: PositiveInt = 1
     timeout: NonNegativeFloat = 0
@@ -46,13 +47,15 @@ class CrossSite(ModelController):
             self.warning(f"no model came from {absent}")
         table = {site: self._scores(models[site].params) for site in self.clients.names if site in models}
         overall = self._scores(combined)
-        document = to_json({"sites": table, "global": overall}, indent=2, inf_nan_mode="null")
+        document = to_json({"sites": table, "global": overall}, indent=2, inf_nan_mode="null", fallback=_cell)
         (self.run_directory / "cross_site.json").write_bytes(document + b"\n")
         means = {"own": MetricsMean(), "other": MetricsMean(), "global": MetricsMean()}
         for owner, scores in (*table.items(), (None, overall)):
             for site, score in scores.items():
                 kind = "global" if owner is None else "own" if site == owner else "other"
-                means[kind].add(score["metrics"], score["num_samples"])
+                means[kind].add_result(score)
+        for name, values in (entry for mean in means.values() for entry in mean.left_out.items()):
+            self.warning(f"the means of {name} leave out {list(values)}, where it is not a finite number")
         return {f"{kind}_{name}": value for kind, mean in means.items() for name, value in mean.result().items()}
 
     def _scores(self, params: Params) -> Scores:
@@ -61,7 +64,11 @@ class CrossSite(ModelController):
         if absent := [site for site in self.clients.names if site not in results]:
             self.warning(f"no score came from {absent}")
         return {
-            site: {"num_samples": result.num_samples, "metrics": result.metrics or {}}
+            site: result
             for site in self.clients.names
             if (result := results.get(site)) is not None and result.num_samples
         }
+
+
+def _cell(score: FLModel) -> dict[str, Any]:
+    return {"num_samples": score.num_samples, "metrics": score.metrics or {}}

@@ -21,6 +21,7 @@ class Cyclic(ModelController):
 
     resumable = True
     needs_params = True
+    task_names = ("train",)
 
     num_clients: ClientCount = 2
     num_rounds: NonNegativeInt = 5

@@ -4,7 +4,7 @@ from typing import Annotated
 from pydantic import Field, NonNegativeInt
 
 from fedctl import ClientCount, Component, Kind, ModelController
-from fedctl_plugins.replies import has_update
+from fedctl_plugins.replies import has_update, require_params
 from fedctl_plugins.staleness import Polynomial
 
 
@@ -21,6 +21,8 @@ class FedAsync(ModelController):
 
     resumable = True
     needs_params = True
+    task_names = ("train",)
+    check_reply = staticmethod(require_params)
 
     num_rounds: NonNegativeInt = 100
     concurrency: ClientCount | None = None

@@ -27,6 +27,7 @@ class FedAvg(ModelController):
 
     resumable = True
     needs_params = True
+    task_names = ("train",)
 
     num_clients: ClientCount | None = None
     num_rounds: NonNegativeInt = 5

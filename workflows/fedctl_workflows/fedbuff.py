@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fedctl import ClientCount, Component, DiscountedMean, FLModel, Kind, ModelController
+from fedctl_plugins.replies import require_params
 from fedctl_plugins.server_optimizers import server_step
 
 
@@ -27,6 +28,8 @@ class FedBuff(ModelController):
 
     resumable = True
     needs_params = True
+    task_names = ("train",)
+    check_reply = staticmethod(require_params)
 
     num_rounds: NonNegativeInt = 100
     concurrency: ClientCount | None = None

@@ -5,7 +5,7 @@ from pydantic import Field, NonNegativeInt
 
 from fedctl import ClientCount, ModelController, Problem, SpecError
 from fedctl_plugins.crdt import RoundAverage
-from fedctl_plugins.replies import has_update
+from fedctl_plugins.replies import has_update, require_params
 
 
 @dataclass(eq=False)
@@ -24,6 +24,8 @@ class FedCRDT(ModelController):
 
     resumable = True
     needs_params = True
+    task_names = ("train",)
+    check_reply = staticmethod(require_params)
 
     num_rounds: NonNegativeInt = 100
     num_clients: ClientCount | None = None

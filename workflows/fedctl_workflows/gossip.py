@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from fedctl import ClientCount, FLModel, ModelController, Plan, Problem, Swarm, Topology
-from fedctl_plugins.replies import require_quorum
+from fedctl_plugins.replies import require_params, require_quorum
 from fedctl_plugins.rota import Rota
 
 Graph = Literal["ring", "fully_connected", "exponential", "linear", "bipartite_exponential", "bipartite_linear"]
@@ -29,6 +29,8 @@ class Gossip(ModelController):
 
     resumable = True
     needs_params = True
+    task_names = ("train",)
+    check_reply = staticmethod(require_params)
 
     num_rounds: NonNegativeInt = 5
     topology: Graph | list[tuple[Agent, Agent]] = "ring"

@@ -2,8 +2,8 @@ from dataclasses import dataclass
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from fedctl import ClientCount, FLModel, JobError, ModelController, Params, WeightedMean
-from fedctl_plugins.replies import check_quorum, has_update, require_quorum
+from fedctl import ClientCount, FLModel, ModelController, WeightedMean
+from fedctl_plugins.replies import check_quorum, has_update, require_params, require_quorum
 from fedctl_plugins.server_optimizers import server_step
 
 
@@ -21,6 +21,9 @@ class Scaffold(ModelController):
 
     resumable = True
     needs_params = True
+    task_names = ("train",)
+    task_extras = ("control",)
+    reply_extras = ("control_delta",)
 
     num_clients: ClientCount | None = None
     num_rounds: NonNegativeInt = 5
@@ -43,7 +46,7 @@ class Scaffold(ModelController):
                     replied.append(result.client)
                 if has_update(result):
                     mean.add(FLModel(params=result.params))  # every client counts the same
-                    control.add_(_control_delta(result, control), 1 / len(self.clients))
+                    control.add_(control.like(result.extras["control_delta"], take_fixed=False), 1 / len(self.clients))
             require_quorum(number, self.min_responses, clients, replied)
             if (params := mean.result().params) is not None:
                 model.params = server_step(model.params, (params.widened() - model.params) * self.server_lr, self.state)
@@ -51,14 +54,13 @@ class Scaffold(ModelController):
                 self.warning("no client with data returned a model in this round, so the model is unchanged")
             self.save_model(model)
 
-
-def _control_delta(result: FLModel, control: Params) -> Params:
-    if "control_delta" not in result.extras:
-        raise JobError(f"{result.client} sent no extras['control_delta']: scaffold needs a trainer that supports it")
-    try:
-        change = control.like(result.extras["control_delta"], take_fixed=False)
-        if key := change.non_finite_key():
-            raise ValueError(f"key {key!r} holds NaN or infinity")
-    except (TypeError, ValueError) as error:
-        raise JobError(f"{result.client} sent a bad extras['control_delta']: {error}") from None
-    return change
+    def check_reply(self, task_name: str, result: FLModel) -> None:
+        require_params(task_name, result)
+        if not result.num_samples:
+            return
+        if "control_delta" not in result.extras:
+            raise ValueError("its reply has no extras['control_delta']: scaffold needs a trainer that supports it")
+        try:
+            result.params.like(result.extras["control_delta"], take_fixed=False)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"its extras['control_delta'] does not fit the model: {error}") from None

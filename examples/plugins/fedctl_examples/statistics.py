@@ -4,6 +4,9 @@ from fedctl import Client, FLModel, ModelController, Registry, hookimpl
 class Statistics(ModelController):
     """The mean and standard deviation of each input feature over all clients' examples. It needs no model."""
 
+    task_names = ("describe",)
+    reply_extras = ("mean", "squares")
+
     def run(self) -> None:
         count, mean, squares = 0, 0.0, 0.0
         for result in self.send_model_and_wait("describe"):

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat
 
-from fedctl import Plan, Population, Problem
+from fedctl import Plan, Population, Problem, Work
 from fedctl_plugins.behaviour.sizes import data_sizes
 
 _PATH = "clients.reply_delay"
@@ -112,13 +112,13 @@ class Groups:
 
 @dataclass
 class Device:
-    """FedScale's cost model (Lai et al. 2022): three times the forward passes, and the model's way down and up.
+    """FedScale's cost model (Lai et al. 2022): three times the forward passes, and the bytes down and up.
 
     Args:
         computation: Milliseconds for the forward pass of one example: a number, or a list with one per client.
         communication: Bandwidth in kbit/s: a number, or a list with one per client.
         sigma: Spread the clients: each one's two figures are scaled by log-normal factors with this deviation.
-        model_size: In kbit; by default, the size of the tensors that travel.
+        model_size: In kbit, to stand in for a larger model: all that travels is scaled alike. By default, its own.
     """
 
     computation: NonNegativeFloat | list[NonNegativeFloat] = 10
@@ -133,14 +133,22 @@ class Device:
                 yield Problem(f"{_PATH}.{name}", f"has {len(value)} entries, but there are {count} clients")
 
     def bind(self, population: Population, rng: np.random.Generator) -> None:
-        kbit = population.model_bytes * 8 / 1000 if self.model_size is None else self.model_size
+        self._model_bytes = max(population.model_bytes, 1)
+        kbit = self._model_bytes * 8 / 1000 if self.model_size is None else self.model_size
         spread = rng.lognormal(0, self.sigma, (2, len(population.clients)))
         self._example: NDArray[np.float64] = np.asarray(self.computation) * spread[0] / 1000
         self._transfer: NDArray[np.float64] = kbit / (np.asarray(self.communication) * spread[1])
         self._seconds = 3 * data_sizes(population, _PATH) * self._example + 2 * self._transfer
 
     def __call__(self, client: int, rng: np.random.Generator) -> float:
+        """The seconds of one pass over the client's data, with the whole model sent each way."""
         return float(self._seconds[client])
+
+    def of_work(self, client: int, work: Work, rng: np.random.Generator) -> float:
+        """The seconds of one task."""
+        passes = 3 if work.trains else 1  # a backward pass costs two forward ones
+        transfers = (work.bytes_down + work.bytes_up) / self._model_bytes
+        return float(passes * work.examples * self._example[client] + transfers * self._transfer[client])
 
     def typical(self, count: int) -> NDArray[np.float64]:
         """FederatedScope's measure of a device, which leaves out how much data it holds."""

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, PositiveFloat
 
-from fedctl import ModelController, Params, Plan, Problem, Role, SpecError, missing_extra
+from fedctl import ModelController, Params, Plan, Problem, Role, SpecError, hooks_of, missing_extra
 from fedctl_plugins.privacy.accounting import Ledger
 from fedctl_plugins.privacy.mechanism import Mechanism
 
@@ -54,7 +54,7 @@ class Gaussian:
             yield "workflow.aggregator", "the noise is sized for a sum of clipped changes"
         if clients["sampler"]["type"] != "uniform":
             yield "clients.sampler", "the accountant needs each client to be drawn independently"
-        if any(hasattr(plugin, "sample_clients") for plugin in plan.plugins):
+        if any("sample_clients" in hooks_of(plugin) for plugin in plan.plugins):
             yield "plugins", "a sample_clients hook cannot take part in Poisson sampling"
         if not self.is_private:
             if plan.executor.wall_clock:

@@ -32,6 +32,7 @@ class RayExecutor(Executor):
     """
 
     opens_connections = True
+    max_workers: int | None = None  # a host's limit on what `auto` starts
 
     def __init__(
         self,
@@ -80,7 +81,8 @@ class RayExecutor(Executor):
             needs = "a CPU and a GPU" if self.gpus_per_worker else "a CPU"
             message = f"no node of the cluster has {needs}; if it scales up on demand, give a number"
             raise SpecError([Problem("executor.workers", message)])
-        self.parallelism = min(room, len(context.workload.names)) if self.workers == "auto" else self.workers
+        most = min(room, len(context.workload.names), self.max_workers or room)
+        self.parallelism = most if self.workers == "auto" else self.workers
         self.cohort_lanes = max(room, 1) if self.lanes == "auto" else self.lanes
         self.allocator = arena = Arena()
         self._held.callback(arena.close)
