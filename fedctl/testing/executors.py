@@ -83,7 +83,7 @@ class _Checks:
 
     def training(self, bench: Bench) -> bool:
         job = {**SMALL_JOB, "workflow": {"type": "fedavg", "num_rounds": 2}, "clients": {"count": 3}}
-        return self._compare("training", bench, job)
+        return self._compare("training", bench, {**job, "data": "fedctl.testing.probe:three_clients_data"})
 
     def tasks(self, bench: Bench) -> bool:
         return self._compare("tasks", bench, _probe("train", bench.engine.root / "unused"))

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import torch
+from torch.utils.data import TensorDataset
 
 from fedctl.aggregation import WeightedMean
 from fedctl.controller import ModelController
@@ -12,12 +13,22 @@ from fedctl.model import FLModel, ParamsType
 from fedctl.participant import Client
 
 
+def three_clients_data() -> tuple[list[TensorDataset], TensorDataset]:
+    """Random examples, already divided by client so that real sites get what a simulation's clients do."""
+    *train, test = (TensorDataset(torch.rand(size, 64), torch.randint(10, (size,))) for size in (40, 70, 100, 50))
+    return train, test
+
+
 class Probe(ModelController):
     """Reports all that it hears as metrics, by client, so that the order of arrival does not matter."""
+
+    task_extras = ("given",)
+    reply_extras = ("echo",)
 
     def __init__(self, task: str = "train") -> None:
         super().__init__()
         self.task = task
+        self.task_names = (task,)
 
     def run(self) -> None:
         model = self.load_model()
@@ -29,7 +40,7 @@ class Probe(ModelController):
             mean, metrics = WeightedMean(), {}
             for result in results:
                 if result.error is not None:
-                    metrics[f"{result.client}'s error has its message"] = float("as scripted" in result.error)
+                    metrics[f"{result.client}'s error has its type"] = float("ZeroDivisionError" in result.error)
                     continue
                 mean.add(result)
                 heard = {**(result.metrics or {}), "extras": result.extras["echo"].item(), "weight": result.num_samples}
@@ -47,7 +58,7 @@ class ProbeTrainer:
     def train(self, model: FLModel, client: Client) -> FLModel:
         client.state["turns"] = client.state.get("turns", 0) + 1
         if (client.index, model.current_round) == (0, 1):
-            raise ValueError("failing as scripted")
+            raise ZeroDivisionError("failing as scripted")
         metrics = {"count of turns in client.state": client.state["turns"], "seeded draw": torch.rand(()).item()}
         is_difference = client.index % 2
         for tensor in model.params.values():  # in place: what a trainer receives is its own

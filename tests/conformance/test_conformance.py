@@ -107,7 +107,7 @@ def test_network(row):
     pytest.importorskip("grpc")
     from deployment import Deployment
 
-    with Deployment(spec_of(row, **row.untimed)) as deployment:
+    with Deployment(spec_of(row, **row.untimed), share_data=True) as deployment:
         deployment.run()
     assert_agrees_with_the_caller(deployment.output, deployment.job, wall_clock=True)
 

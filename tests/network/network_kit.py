@@ -14,7 +14,6 @@ import torch
 import fedctl
 from deployment import Deployment
 from fedctl_plugins.network import protocol
-from fedctl_plugins.network.agreement import terms_of
 from fedctl_plugins.network.copies import site_plan
 from fedctl_plugins.network.kits import Kit
 from fedctl_plugins.network.link import open_channel
@@ -78,19 +77,19 @@ class Testbed(Deployment):
         return job
 
     def join(self, name, settings=None):
-        """A future for the site's end, with its `site`."""
+        """A future for the site's end, with its `site` and the lines of its `log`."""
         kit = Kit(self.kits / name, for_server=False)
         if (key := settings and (name, repr(settings))) not in self._plans:  # 200 sites would spend seconds on planning
             self._plans[key] = self._exits.enter_context(contextlib.closing(site_plan(self.job, settings or {}, name)))
         plan, states = self._plans[key], States(kit.folder / "state")
-        site = Site(plan, kit, states, torch.device("cpu"), 120, lambda message: None)
+        site = Site(plan, kit, states, torch.device("cpu"), 120, (log := []).append)
 
         def run():
             with contextlib.closing(states):
                 site.run()
 
         future = in_background(run)
-        future.site = site
+        future.site, future.log = site, log
         self._exits.callback(site.link.close)
         return future
 
@@ -117,26 +116,13 @@ class Impostor:
 
     def __init__(self, testbed, name, kit):
         self.channel = open_channel(kit, testbed.address, 10)
-        with contextlib.closing(site_plan(testbed.job, {}, name)) as plan:
-            layout = fedctl.Layout.of_module(plan.workload.model.build())
-            job = terms_of(plan.workload, name, layout)
-        self.hello = protocol.Hello(
-            protocol=protocol.VERSION,
-            site=name,
-            briefing=None,
-            takes_a_share=False,
-            job=job,
-            examples=None,
-            epochs=1,
-            delta_updates=False,
-            scores=False,
-        )
+        self.hello = protocol.Hello(protocol=protocol.VERSION, site=name)
 
     def attend(self, message=None):
         self._attending = self.channel.unary_stream("/fedctl.Sites/Attend")(message or self.hello.encode())
         self.notice = protocol.Notice.model_validate_json(next(self._attending))
         if self.notice.kind == "briefed" and message is None:
-            self.hello.briefing = self.notice.briefing
+            self.hello.briefing = self.notice.briefing.key
             return self.attend()
         return self.notice
 

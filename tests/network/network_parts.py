@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedctl
+from fedctl_workflows.fedavg import FedAvg
 
 
 class Vector(nn.Module):
@@ -62,6 +63,10 @@ class Count:
 
     def evaluate(self, model, client):
         return fedctl.FLModel(metrics={"index": client.index}, num_samples=1)
+
+
+class WithExtras(FedAvg):
+    task_extras = reply_extras = ("it", "other")
 
 
 class Draw:
@@ -142,3 +147,78 @@ def rows(path: fedctl.InputPath, scale: float = 1.0):
     x = torch.tensor([[float(line)] for line in path.read_text().split()]) * scale
     dataset = TensorDataset(x, (x[:, 0] > 0).long())
     return dataset, dataset
+
+
+def database(dsn: str, source: str, schema: str, tables: dict):
+    return rows(Path("rows.txt").resolve())
+
+
+database.own_at_sites = ("schema",)
+
+
+def in_runs(examples, clients, rng, length: int = 1):
+    return torch.arange(len(examples)).numpy() // length % clients
+
+
+class Helpful(Count):
+    """Has a helper method that is no task, and tells more than it should when asked."""
+
+    def train(self, model, client):
+        return self.secrets(model, client) if model.meta.get("tell") else model
+
+    def secrets(self, model, client):
+        return fedctl.FLModel(params=model.params, extras={"rows": torch.arange(3)})
+
+
+class WholeModule:
+    """Moves a local tensor on by one, and returns every tensor of the module."""
+
+    local_keys = ("1.bias",)
+
+    def train(self, model, client):
+        tensors = client.module.state_dict()
+        tensors["1.bias"].add_(1)
+        extras = {"it": model.params} if model.meta.get("echo") else {}
+        return fedctl.FLModel(params=tensors, extras=extras, metrics={"bias": tensors["1.bias"][0]})
+
+
+class Blurts:
+    def __init__(self, stage: str):
+        self.stage = stage
+
+    def train(self, model, client, stage="train"):
+        client.log("logged 4711", "warning")
+        if stage == self.stage:
+            raise KeyError("patient 4711")
+        return model
+
+    def evaluate(self, model, client):
+        return self.train(model, client, "evaluate")
+
+
+class StuckScoring(Count):
+    def evaluate(self, model, client):
+        while client.index and Path("stuck").exists():
+            time.sleep(0.01)
+        return super().evaluate(model, client)
+
+
+class Silence:
+    """A filter that lets nothing through."""
+
+    def encode(self, tensors, client):
+        return {name: torch.zeros_like(tensor) for name, tensor in tensors.items()}
+
+    def decode(self, tensors, max_size):
+        return tensors
+
+
+class Noise(Silence):
+    def encode(self, tensors, client):
+        return {name: tensor + torch.randn_like(tensor) for name, tensor in tensors.items()}
+
+
+class Offers:
+    @fedctl.hookimpl
+    def register(self, registry):
+        registry.add("trainer", "offered", Count)

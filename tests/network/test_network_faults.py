@@ -41,7 +41,7 @@ def test_a_killed_server_resumes_and_the_sites_roll_back(workflow):
     plugins = [{"type": "parts:KillsTheServer", "round": 4}]
     spec = counting_job(workflow, rounds=12, plugins=plugins, checkpoint={"every_seconds": 0})
     with Testbed(spec) as testbed:
-        server, sites = testbed.server(), [testbed.join(name) for name in testbed.names]
+        server, sites = testbed.server(), [testbed.join(name, {"plugins": []}) for name in testbed.names]
         server.ends_with(-signal.SIGKILL)
         resumed, simulated = fedctl.resume(testbed.output), testbed.simulated()
         for site in sites:
@@ -175,7 +175,7 @@ def test_a_straggler_does_not_hold_up_the_scoring():
     assert sum("site-2 is still busy" in event["message"] for event in testbed.events("log")) == 3
 
 
-def test_slow_is_not_dead_and_a_trainers_error_reaches_the_server():
+def test_slow_is_not_dead_and_the_type_of_a_trainers_error_reaches_the_server():
     trainer = {"type": "parts:Stubborn", "seconds": 4}
     spec = counting_job({"type": "fedavg", "min_responses": 2}, clients={"names": ["slow", "raises", "stuck"]})
     with Testbed({**spec, "trainer": trainer}, liveness_timeout=0.4, reconnect_timeout=60) as testbed:
@@ -185,7 +185,7 @@ def test_slow_is_not_dead_and_a_trainers_error_reaches_the_server():
             job.result(120)
         for process in processes:
             assert "the job failed" in process.ends_with(1)
-    assert all(part in str(failure.value) for part in ("raises failed in round 1", "parts.py", "the disk caught fire"))
+    assert all(part in str(failure.value) for part in ("raises failed in round 1", "RuntimeError"))
     assert [event["client"] for event in testbed.events("result_received")][:2] == ["raises", "slow"]
 
 
@@ -216,7 +216,7 @@ def test_a_script_that_outlives_its_server_says_that_it_repeats_turns():
             job.result(60)
         fedctl.resume(testbed.output)
         site.result(60)
-    assert ["repeats a turn" in event["message"] for event in testbed.events("log")] == [True]
+    assert sum("repeats a turn" in line for line in site.log) == 1
 
 
 EXITING_HOST = """

@@ -65,7 +65,7 @@ def rich_reply():
     params = fedctl.Params({"w": torch.ones(3)})
     extras = {"control": params, "delta": params - params, "counts": [torch.arange(3), (1, 2.5)]}
     result = fedctl.FLModel(params=params, metrics={"loss": 0.5, "n": 1}, meta={1: "a"}, num_samples=2, extras=extras)
-    reply = ReplyParcel.of(ReplyHeader(notes=[("info", "hello")]), result, params, None, False)
+    reply = ReplyParcel.of(ReplyHeader(), result, params, None, False)
     return [reply.header.encode(), *wire.chunks_of(reply.tensors)]
 
 
@@ -111,7 +111,8 @@ def test_a_damaged_task_gives_a_result_or_a_clear_error(monkeypatch, cases=100, 
             model.extras, model.meta = {"other": model.params - model.params}, {"to": client, "trainer": {"step": 1.0}}
 
     monkeypatch.setattr(ModelParcel, "messages", messages)
-    spec = counting_job(rounds=cases, model=MODEL, clients={"count": 2, "on_error": "skip"})
+    clients = {"count": 2, "on_error": "skip", "overrides": {"step": [0, 1]}}
+    spec = counting_job("parts:WithExtras", rounds=cases, model=MODEL, clients=clients)
     with Testbed(spec) as testbed:
         job, honest, exits = testbed.serve([Enriches()]), testbed.join("site-1"), []
         while error := testbed.join("site-2").exception(60):
@@ -133,7 +134,7 @@ def test_a_sender_refuses_what_is_past_a_limit(extra, limit):
         def before_send(self, model):
             model.extras = too_much(extra)
 
-    spec = counting_job(sites=1, trainer={"type": "parts:Overloads", "extra": extra})
+    spec = counting_job("parts:WithExtras", sites=1, trainer={"type": "parts:Overloads", "extra": extra})
     for sender, plugins in {"its reply cannot be sent": [], "cannot be sent to a site": [Overloads()]}.items():
         with Testbed(spec, sender) as testbed, pytest.raises(fedctl.JobError, match=f"{sender}.*{limit}"):
             testbed.finish(testbed.serve(plugins))

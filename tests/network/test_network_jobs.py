@@ -1,7 +1,6 @@
 """Jobs that meet no fault."""
 
 import gc
-import itertools
 import threading
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from support import DIGITS_JOB, cli, wait_until, write_job
 def test_three_commands_give_the_simulations_model():
     spec = {**DIGITS_JOB, "clients": {"count": 2}, "trainer": {**DIGITS_JOB["trainer"], "cohort": 1}}
     simulated = fedctl.run(write_job(spec), set={"executor.workers": 0})
-    with Deployment(spec) as deployment:
+    with Deployment(spec, share_data=True) as deployment:
         early = deployment.site("site-1")
         wait_until(lambda: "waiting for the server" in early.output)
         server = deployment.server()
@@ -95,7 +94,8 @@ def test_a_loader_that_fails_on_the_server_is_left_to_the_sites():
 
 def test_a_site_with_a_seed_of_its_own_draws_what_the_server_cannot():
     data = {"type": "digits", "partition": "dirichlet"}
-    with Testbed(counting_job(rounds=1, trainer="parts:Draw", model=DIGITS_JOB["model"], data=data)) as testbed:
+    spec = counting_job(rounds=1, trainer="parts:Draw", model=DIGITS_JOB["model"], data=data)
+    with Testbed(spec, share_data=True) as testbed:
         known = testbed.simulated().metrics
         drawn = testbed.finish(sites=[testbed.join("site-1"), testbed.join("site-2", {"seed": 12345})]).metrics
     assert drawn["site-1"] == known["site-1"]
@@ -165,28 +165,14 @@ def test_jobs_in_one_process_leave_no_threads_or_descriptors():
     wait_until(lambda: (now := held())[0] <= threads and now[1] <= descriptors, 20)
 
 
-@pytest.mark.parametrize(
-    ("rows", "examples"),
-    [
-        ({"server": "1 2 3 4", "site-1": "1 2 3 4", "site-2": "1 2 3 4"}, 2),
-        ({"site-1": "1 2 3 4", "site-2": "5 6 7 8"}, 4),
-        ({"server": "0 0 0 0", "site-1": "1 2 3 4", "site-2": "5 6 7 8"}, 4),
-        ({"server": "1 2 3 4", "site-1": "1 2 3 4", "site-2": "5 6 7 8"}, 4),
-    ],
-    ids=["one-dataset", "none-at-the-server", "a-sample-at-the-server", "the-server-is-also-a-site"],
-)
-def test_data_at_one_path_is_shared_out_only_if_it_is_the_same_everywhere(rows, examples):
-    spec = counting_job(rounds=1, data={"type": "parts:rows", "path": "ours.txt"})
+@pytest.mark.parametrize("partition", [None, "dirichlet"])
+@pytest.mark.parametrize("second", ["1 -2 3 -4", "5 -6 7 -8"], ids=["the-same-file", "another-file"])
+def test_a_site_trains_on_all_of_its_data(second, partition):
+    spec = counting_job(rounds=1, data={"type": "parts:rows", "path": "ours.txt", "partition": partition})
     with Testbed(spec, "server") as testbed:
-        for machine, text in rows.items():
+        for machine, text in {"server": "1 -2 3 -4", "site-1": "1 -2 3 -4", "site-2": second}.items():
             Path(machine).mkdir(exist_ok=True)
             Path(machine, "parts.py").write_bytes(Path("server/parts.py").read_bytes())
             Path(machine, "ours.txt").write_text(text)
-        job, sites = testbed.serve(), []
-        for name in testbed.names:
-            sites.append(testbed.join(name, {"base": str(Path(name).resolve())}))
-            wait_until(lambda: len(testbed.events("site_joined")) >= len(sites))
-        testbed.finish(job, sites)
-    before_training = itertools.takewhile(lambda event: event["event"] != "task_sent", testbed.events())
-    joined = {event["client"]: event["examples"] for event in before_training if event["event"] == "site_joined"}
-    assert joined == {"site-1": examples, "site-2": examples}
+        testbed.finish(sites=[testbed.join(name, {"base": str(Path(name).resolve())}) for name in testbed.names])
+    assert [event["examples"] for event in testbed.events("site_joined")] == [4, 4]

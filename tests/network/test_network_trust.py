@@ -80,7 +80,7 @@ def test_only_the_holder_of_a_valid_kit_gets_in_and_the_job_goes_on(capfd):
         as_another = testbed.impostor("site-2", own).attend()
         assert (as_another.kind, as_another.session) == ("refused", None)
         assert "its certificate is that of 'site-1'" in as_another.problems[0][1]
-        assert "protocol 2" in testbed.impostor("site-1").attend(b'{"protocol": 2}').problems[0][1]
+        assert "protocol 1" in testbed.impostor("site-1").attend(b'{"protocol": 1}').problems[0][1]
         assert "malformed" in testbed.impostor("site-1").attend(pickle.dumps({})).problems[0][1]
         with pytest.raises(grpc.RpcError, match="has not joined"):
             testbed.impostor("site-1").fetch("a guess")
@@ -120,7 +120,7 @@ def test_a_different_job_is_refused_by_json_path():
         "data.scale": (2, "data.scale"),
         "data.partition": ("dirichlet", "data.partition"),
         "filters": (["top_k"], "filters"),
-        "clients.count": (3, "clients.count"),
+        "executor.share_data": (True, "executor.share_data"),
     }
     with Testbed(spec) as testbed:
         job = testbed.serve()

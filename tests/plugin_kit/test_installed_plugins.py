@@ -96,7 +96,7 @@ def test_it_runs_by_name_at_real_sites(home, on_local, monkeypatch):
         deployment, "provision", lambda job, kits: succeed(*deployment.FEDCTL, "provision", job, "--output", kits)
     )
     spec = json.loads((home / "on-local/job.json").read_text())
-    with deployment.Deployment({**spec, "base": None}) as deployed:
+    with deployment.Deployment({**spec, "base": None}, share_data=True) as deployed:
         torch.testing.assert_close(deployed.run()[0], on_local, rtol=1e-3, atol=1e-4)
 
 

@@ -1,6 +1,10 @@
-"""Whether a site's copy of the job is the server's: the same model, trainer, filters and data, paths aside."""
+"""Whether a site's copy of the job is the server's: the same model, trainer, filters and data.
+
+The server sends its terms and the site compares, so that none of the site's values reaches the server.
+"""
 
 import contextlib
+import functools
 import hashlib
 import inspect
 import json
@@ -10,20 +14,29 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from pydantic import AnyUrl, SecretBytes, SecretStr
 from pydantic_core import to_jsonable_python
 
 from fedctl import Component, Layout, Problem, Workload, import_path
 
-ANYTHING = "<local>"
+ANYTHING = "<local>"  # stands for a value that is each machine's own
+
 _NAMES_A_PATH = re.compile(r"(.*_)?(path|dir|directory|folder|root|file|filename)s?")
+_NAMES_ACCESS = re.compile(
+    r"(.*_)?(dsn|url|uri|host|hostname|port|server|endpoint|address|connection|conn|connection_string|database|db"
+    r"|dbname|bucket|user|username|password|passwd|passphrase|secret|credentials?|auth)"
+    r"|((api|access|auth|hf|session)_)?token|(api|access|secret|private)_?key(_id)?"
+)
+_URL = re.compile(r"[a-zA-Z][\w+.:-]*://")
 
 
-def terms_of(workload: Workload, site: str, layout: Layout) -> dict[str, Any]:
+def terms_of(workload: Workload, site: str, layout: Layout, share_data: bool) -> dict[str, Any]:
     """What one site runs, with its own overrides and every default, as JSON."""
     source = workload.own_data.get(site) or workload.data
-    data = source and _described(source.loader)
+    data = source and _described(source.loader, of_data=True)
     if source and isinstance(data, dict):
-        data = {"partition": _described(source.partition), "holdout": source.holdout, **data}
+        own = dict.fromkeys(getattr(source.loader.target, "own_at_sites", ()), ANYTHING)
+        data = {"partition": _described(source.partition), "holdout": source.holdout, **data, **own}
     place = {"count": len(workload.names), "position": workload.names.find(site)}
     shapes = [row[:3] for row in layout.to_json()]
     return {
@@ -32,18 +45,13 @@ def terms_of(workload: Workload, site: str, layout: Layout) -> dict[str, Any]:
         "trainer": _described(workload.own_trainers.get(site, workload.trainer)),
         "filters": _described(workload.filters),
         "data": data,
-        "clients": place if takes_a_share(workload, site) else ANYTHING,
+        "executor": {"share_data": share_data},
+        "clients": place if share_data else ANYTHING,  # they decide who gets which share
     }
 
 
-def takes_a_share(workload: Workload, site: str) -> bool:
-    """Whether the site's data is part of a dataset that all have, so that they must agree on who gets which."""
-    source = workload.own_data.get(site) or workload.data
-    return source is not None and (source.partition is not None or site not in workload.own_data)
-
-
 def options_of(component: Component) -> dict[str, Any]:
-    """With the defaults."""
+    """A component's options, with the defaults."""
     defaults = {}
     with contextlib.suppress(TypeError, ValueError):
         parameters = inspect.signature(component.target).parameters.values()
@@ -57,29 +65,48 @@ def paths_in(option: Any) -> list[Path]:
     return list(items) if all(isinstance(item, Path) for item in items) else []
 
 
-def _described(value: Any, name: str = "") -> Any:
+def _is_own(value: Any, name: str, of_data: bool) -> bool:
+    """Whether an option says where something is, or how to reach it."""
+    if paths_in(value) or isinstance(value, SecretStr | SecretBytes):
+        return True
+    if isinstance(value, str) and _NAMES_A_PATH.fullmatch(name):
+        return True
+    is_url = isinstance(value, AnyUrl) or (isinstance(value, str) and _URL.match(value))
+    return of_data and bool(is_url or _NAMES_ACCESS.fullmatch(name.lower()))
+
+
+def _described(value: Any, name: str = "", of_data: bool = False) -> Any:
     if isinstance(value, Component):
+        if isinstance(value.target, functools.partial) and value.target.func is functools.partial:
+            value = Component(value.target.args[0], **value.options)  # a plain function, which needs no building
         if not hasattr(value.target, "__qualname__"):  # such as a module that only the other side can import
             return ANYTHING
-        return {**_described(options_of(value)), "type": import_path(value.target)}
-    if paths_in(value) or (isinstance(value, str) and _NAMES_A_PATH.fullmatch(name)):
+        options = {key: _described(item, key, of_data) for key, item in options_of(value).items()}
+        return {**options, "type": import_path(value.target)}
+    if _is_own(value, name, of_data):
         return ANYTHING
-    if isinstance(value, dict):
-        return {str(key): _described(item, str(key)) for key, item in value.items()}
+    if isinstance(value, dict):  # a key with a number or a list may be a table's column, whatever its name
+        return {str(key): _described(item, str(key), of_data and isinstance(item, str)) for key, item in value.items()}
     if isinstance(value, set | frozenset):
         return _described(sorted(value, key=str), name)
     if isinstance(value, list | tuple):
-        return [_described(item, name) for item in value]
+        return [_described(item, name, of_data) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     return to_jsonable_python(value, fallback=import_path, bytes_mode="hex")
 
 
 def disagreements(server: dict[str, Any], site: dict[str, Any]) -> list[Problem]:
+    """Each difference, with both values. These are for the site's owner alone."""
     problems = list(_compared({**server, "tensors": None}, {**site, "tensors": None}, ""))
-    if not problems and server["tensors"] != site.get("tensors"):
+    if not problems and server.get("tensors") != site["tensors"]:
         return [Problem("model", "builds other tensors at the site than at the server: their code differs")]
     return problems
+
+
+def option_in(path: str) -> str:
+    """The part of a difference's path that the server may learn. A deeper key could be one of the site's values."""
+    return ".".join(re.sub(r"\[.*", "", path).split(".")[:2])
 
 
 def _compared(server: Any, site: Any, path: str) -> Iterator[Problem]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import json
 import math
 import queue
 import secrets
@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat
@@ -28,6 +28,8 @@ from fedctl import (
     Setup,
     SpecError,
     Task,
+    Workload,
+    has_local_tensors,
     write_atomically,
 )
 from fedctl_plugins.network import wire
@@ -36,8 +38,7 @@ from fedctl_plugins.network.extra import require_extra
 from fedctl_plugins.network.hub import Arrival, Assignment, Hub, Joined, Remark
 from fedctl_plugins.network.own_tasks import start_for_server
 from fedctl_plugins.network.parcels import ModelParcel
-from fedctl_plugins.network.protocol import Briefing, Notice, TaskHeader, explain
-from fedctl_plugins.network.sharing import may_be_own
+from fedctl_plugins.network.protocol import Briefing, Notice, TaskHeader, check_json_size, explain
 
 if TYPE_CHECKING:
     from fedctl_plugins.network.server import Server
@@ -67,6 +68,7 @@ class NetworkExecutor(Executor):
         upload_buffer_mb: Memory for uploads that the workflow has yet to take. One is let in whatever its size.
         max_extras_mb: The most that a reply may hold beside the model; by default, 64 MB and four times the model.
         simulate: Apply `clients.reply_delay`, `dropout` and `offline`, in real time.
+        share_data: For a rehearsal: every site holds one common dataset, and takes its share as in a simulation.
         workers: The server's own processes, which build models and score them. 0 does that in the caller.
     """
 
@@ -85,7 +87,10 @@ class NetworkExecutor(Executor):
         max_extras_mb: PositiveFloat | Literal["auto"] = "auto",
         simulate: bool = False,
         workers: NonNegativeInt = 1,
+        share_data: bool = False,
     ) -> None:
+        self.workers = workers
+        self.share_data = share_data
         self.address, self.liveness_timeout, self.simulates_clients = address, liveness_timeout, simulate
         self._kit, self._min_sites = kit, min_sites
         self._join_timeout, self._reconnect_timeout = join_timeout, reconnect_timeout
@@ -106,12 +111,9 @@ class NetworkExecutor(Executor):
         workload = plan.workload
         if len(workload.names) > _MAX_SITES:
             yield Problem("clients", f"has {len(workload.names)} clients, and the limit for real sites is {_MAX_SITES}")
-        sources = [*workload.own_data.values()]
-        if workload.data and len(sources) < len(workload.names):
-            sources.append(workload.data)
         unset = (
             option
-            for source in sources
+            for source in _data_at_sites(workload)
             for option in getattr(source.loader.target, "required_at_sites", ())
             if options_of(source.loader).get(option) is None
         )
@@ -133,7 +135,7 @@ class NetworkExecutor(Executor):
             self._admissions = Admissions(kit.folder)
         except SpecError as error:
             raise SpecError([Problem("executor.kit", str(error))]) from None
-        setup, fingerprint = start_for_server(self._local, context)
+        setup = start_for_server(self._local, context)
         self.allocator, self.parallelism = self._local.allocator, len(workload.names)
         self._filters = [component.build() for component in workload.filters]
         self._run = _run_id(context.path)
@@ -144,21 +146,49 @@ class NetworkExecutor(Executor):
         layout = setup.params.layout
         whole = layout.nbytes + sum(flat.nbytes for flat in setup.params.fixed_flats)
         max_extras = 64 * _MB + 4 * whole if self._max_extras_mb == "auto" else int(self._max_extras_mb * _MB)
-        terms = functools.partial(terms_of, workload, layout=layout)
-        briefing = Briefing(seed=workload.seed, fingerprint=fingerprint)
-        undecided = {name for name in workload.names if may_be_own(workload, name)}
-        service = Service(self._hub, self._admissions, terms, self._header, max_extras, briefing, undecided)
+        self._layout, self._briefing_key = layout, secrets.token_hex(16)
+        self._earlier_examples = _examples_at_joining(context.path) if workload.edition == 1 else {}
+        self._check_briefings()
+        service = Service(self._hub, self._admissions, self._briefing, self._header, max_extras)
         self._server = Server(service, kit, self.address, self.liveness_timeout)
         address, needed = f"{self.address.rpartition(':')[0]}:{self._server.port}", self._min_sites or self.parallelism
         context.emit("server_listening", address=address, message=f"waiting on {address} for {needed} sites")
         self._await_sites(needed)
+        test_chunks, notes = setup.test_chunks, setup.notes
+        if test_chunks and has_local_tensors(setup.params) and workload.edition > 1:
+            test_chunks = []  # only the sites have the layers that they trained
+            if not self._scorers:
+                notes.append(("warning", "with local_keys only the sites can score, and none has test data"))
+        if not self.share_data and any(source.partition for source in _data_at_sites(workload)):
+            notes.append(("warning", "data.partition is not applied: each site trains on all of its own data"))
         return Setup(
             setup.params,
             self._examples if self._has_data else None,
-            setup.test_chunks,
-            [] if setup.test_chunks else self._scorers,
-            notes=setup.notes,
+            test_chunks,
+            [] if test_chunks else self._scorers,
+            data_fingerprint=setup.data_fingerprint if test_chunks else None,
+            notes=notes,
         )
+
+    def _briefing(self, site: str) -> Briefing:
+        workload = self._context.workload
+        return Briefing(
+            key=self._briefing_key,
+            run=self._run,
+            seed=workload.seed,
+            edition=workload.edition,
+            terms=terms_of(workload, site, self._layout, self.share_data),
+            examples=self._earlier_examples.get(site),
+        )
+
+    def _check_briefings(self) -> None:
+        workload = self._context.workload
+        for site in {workload.names[0], *workload.config}:
+            try:
+                size = len(self._briefing(site).encode())
+                check_json_size("the options of a site's model, data, trainer and filters take", size)
+            except ValueError as error:
+                raise SpecError(str(error)) from None
 
     def _await_sites(self, needed: int) -> None:
         deadline = time.monotonic() + self._join_timeout
@@ -257,7 +287,11 @@ class NetworkExecutor(Executor):
         self._examples[site.index] = hello.examples or 0
         self._has_data |= hello.examples is not None
         self._scorers[:] = sorted({*self._scorers, site.index} - (set() if hello.scores else {site.index}))
-        report = {} if self._confidential else hello.model_dump(include={"examples", "epochs", "delta_updates"})
+        workload = self._context.workload
+        epochs = _epochs(options_of(workload.own_trainers.get(site.name, workload.trainer)))
+        report = {"examples": hello.examples, "epochs": epochs, "delta_updates": hello.delta_updates}
+        if self._confidential:
+            report = {}
         self._context.emit("site_joined", client=site.name, message=f"{site.name} joined", **report)
 
     def _opened(self, arrival: Arrival) -> Outcome:
@@ -303,6 +337,30 @@ class NetworkExecutor(Executor):
         except BaseException:
             return None
         return Notice(kind="dismissed", problems=[("", "the job failed; its server has the reason")])
+
+
+def _data_at_sites(workload: Workload) -> list[Any]:
+    """The job's sources of data that some site loads."""
+    sources = [*workload.own_data.values()]
+    return [*sources, workload.data] if workload.data and len(sources) < len(workload.names) else sources
+
+
+def _epochs(options: dict[str, Any]) -> int | None:
+    if options.get("epochs", 0) is None and options.get("steps") is None:
+        return 1
+    return epochs if type(epochs := options.get("epochs")) is int and epochs >= 0 else None
+
+
+def _examples_at_joining(run: Path) -> dict[str, int | None]:
+    """Each site's examples when it last joined. In a run that 0.1.0 began, the sites kept no record of their own."""
+    examples = {}
+    with (run / "events.jsonl").open("rb") as lines:
+        for line in lines:
+            if b'"site_joined"' in line:
+                with contextlib.suppress(ValueError, KeyError):
+                    event = json.loads(line)
+                    examples[event["client"]] = event["examples"]
+    return examples
 
 
 def _run_id(run: Path) -> str:

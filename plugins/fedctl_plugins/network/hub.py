@@ -39,7 +39,6 @@ class Session:
     """One stay of a site. ``farewell`` is what to tell it when ``is_over``."""
 
     serial: str
-    takes_a_share: bool = False
     key: str = field(default_factory=lambda: secrets.token_hex(16))
     is_over: bool = False
     farewell: Notice | None = None
@@ -111,7 +110,7 @@ class Hub:
                 self._changed.notify_all()
                 return self._closing
             self._dismiss(site, _dismissal("another process has joined with this site's kit"))
-            site.session, site.expected_until = Session(serial, hello.takes_a_share), math.inf
+            site.session, site.expected_until = Session(serial), math.inf
             self.tell(Joined(site, hello))
             self.absent -= {site.index}
             return site.session
@@ -126,17 +125,6 @@ class Hub:
                 self._dismiss(site, None)
                 site.expected_until = time.monotonic() + self._patience
                 self.warn("site_left", site.name, f"disconnected; its tasks wait {self._patience:g} s for it")
-
-    def recall_sharers(self, briefing: Notice) -> None:
-        """Have the sites that take a share of their data greet again."""
-        with self._lock:
-            for site in self.sites.values():
-                if site.session is not None and site.session.takes_a_share:
-                    self._dismiss(site, briefing)
-                    if site.assignments:
-                        site.expected_until = time.monotonic() + self._patience
-                    else:
-                        self.absent |= {site.index}
 
     def _dismiss(self, site: Site, farewell: Notice | None) -> None:
         if site.session is not None:
@@ -203,10 +191,10 @@ class Hub:
             assignment.call, assignment.deadline = call, math.inf
             return assignment
 
-    def expect_progress(self, assignment: Assignment, call: Call) -> None:
+    def expect_progress(self, assignment: Assignment, call: Call, more_seconds: float = 0) -> None:
         with self._lock:
             if assignment.call is call:
-                assignment.deadline = time.monotonic() + self._patience
+                assignment.deadline = time.monotonic() + self._patience + more_seconds
 
     def reserve(self, assignment: Assignment, nbytes: int, call: Call) -> bool:
         """Wait for room for an upload; there is always room for one. False if the call ends first."""

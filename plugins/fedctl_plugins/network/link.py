@@ -1,5 +1,6 @@
 """A site's connection to its server. It joins, and joins again, on a thread of its own."""
 
+import contextlib
 import ipaddress
 import queue
 import threading
@@ -12,12 +13,14 @@ from pydantic import ValidationError
 
 from fedctl import JobError, Problem, SpecError
 from fedctl_plugins.network import protocol
+from fedctl_plugins.network.agreement import option_in
 from fedctl_plugins.network.kits import SERVER_NAME, Kit
 from fedctl_plugins.network.parcels import ReplyParcel
 from fedctl_plugins.network.protocol import Briefing, Hello, Notice, Request, explain
 from fedctl_plugins.network.wire import chunks_of
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+_OBJECTION_SECONDS = 10
 
 
 def is_loopback(address: str) -> bool:
@@ -43,7 +46,8 @@ def open_channel(kit: Kit, address: str, liveness_timeout: float) -> Any:
 class Link:
     """``fetch`` and ``upload`` raise grpc.RpcError when the connection fails, and may then be repeated.
 
-    ``hello`` gives the site's greeting, from the server's briefing once that is known.
+    ``hello`` gives the site's greeting, from the server's briefing once that is known. It raises SpecError if the
+    site will not accept that briefing.
     """
 
     def __init__(
@@ -58,6 +62,7 @@ class Link:
         self._address, self._hello, self._patience, self._say = address, hello, patience, say
         self._channel = channel = open_channel(kit, address, liveness_timeout)
         self._pulse_seconds = protocol.pulse_seconds(liveness_timeout)
+        self._name = kit.name
         self._briefing: Briefing | None = None
         self._attend, self._upload = (channel.stream_stream(f"/{protocol.SERVICE}/{m}") for m in ("Attend", "Upload"))
         self._fetch = channel.unary_stream(f"/{protocol.SERVICE}/Fetch")
@@ -84,6 +89,8 @@ class Link:
                     if notice.kind == "briefed":
                         self._briefing = notice.briefing
                     elif notice.kind == "joined":
+                        if heard is None:
+                            raise JobError("the server let this site in without saying which job it runs")
                         self._say(f"joined the job at {self._address}")
                         self._set_session(notice.session)
                     else:
@@ -118,12 +125,14 @@ class Link:
             over.set()
 
     def _greeting(self) -> bytes:
-        greeting = self._hello(self._briefing).encode()
         try:
-            protocol.check_json_size("the options of the site's model, data, trainer and filters take", len(greeting))
-        except ValueError as error:
-            raise SpecError(str(error)) from None
-        return greeting
+            return self._hello(self._briefing).encode()
+        except SpecError as refusal:
+            options = list(dict.fromkeys(option_in(problem.path)[:200] for problem in refusal.errors))[:20]
+            objection = Hello(protocol=protocol.VERSION, site=self._name, objections=options)
+            with contextlib.suppress(grpc.RpcError):  # the site stops whatever the server answers
+                next(self._attend(iter([objection.encode()]), timeout=_OBJECTION_SECONDS), None)
+            raise
 
     def _set_session(self, session: str | None) -> None:
         with self._changed:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fedctl import Allocator, FilteredUpdate, FLModel, Layout, Outcome, Params, Store, checked_result
+from fedctl import Allocator, FilteredReply, FLModel, Layout, Outcome, Params, Store, checked_result
 from fedctl_plugins.network import wire
 from fedctl_plugins.network.protocol import ReplyHeader, Request, TaskHeader, check_json_size
 
@@ -97,15 +97,14 @@ class ReplyParcel:
 
     @classmethod
     def of(
-        cls, header: ReplyHeader, result: FLModel, base: Params | None, filtered: FilteredUpdate | None, deltas: bool
+        cls, header: ReplyHeader, result: FLModel, base: Params | None, filtered: FilteredReply | None, deltas: bool
     ) -> "ReplyParcel":
         """Raises ValueError if it is past a limit."""
         fields, params = {name: getattr(result, name) for name in _REPLY_FIELDS}, None
         if base and result.params is not None:
             fields["params"] = None
-            if filtered is None:
-                params, header.flats = (result.params - base, "DIFF") if deltas else (result.params, "FULL")
-        value = [fields, filtered and [filtered.weights, filtered.statistics]]
+            params, header.flats = (result.params - base, "DIFF") if deltas else (result.params, "FULL")
+        value = [fields, filtered and filtered.to_value()]
         header.items, following = wire.listed(wire.flattened(value), base.fixed_flats if base else [])
         return cls(header, [*(params.flats if params else ()), *following], params)
 
@@ -120,6 +119,7 @@ class Upload:
     def __init__(self, message: bytes, sent: ModelParcel, max_extra_bytes: int) -> None:
         """Raises ValueError for a malformed or oversized reply."""
         self._header, self._sent = ReplyHeader.model_validate_json(message), sent
+        self._max_extra_bytes = max_extra_bytes
         self._params: Params | None = None
         self._tensors: dict[str, Tensor] = {}
         self.nbytes = wire.size_listed(self._header.items, sent.fixed)
@@ -143,22 +143,22 @@ class Upload:
 
     def outcome(self, task: int, filters: Sequence[Any], allocator: Allocator) -> Outcome:
         """Raises any exception for a malformed reply. One that is well formed but unusable is its site's error."""
-        header, notes = self._header, [(str(level), message) for level, message in self._header.notes]
+        header = self._header
         if header.error is not None:
-            return Outcome(task, error=header.error, notes=notes)
+            return Outcome(task, error=header.error)
         fields, filtered = wire.restored(self._tensors, allocator)
         reply = FLModel(**{name: fields[name] for name in _REPLY_FIELDS})
         if not all(isinstance(name, str) for name in reply.metrics or ()):
             raise ValueError("its metrics are not named by strings")
         base = self._sent.base
-        if filtered is not None and base is not None:
-            reply.params = FilteredUpdate(*filtered).decode(base, filters)
-        elif filters and base and (self._params or reply.params) is not None:
+        if filters and (reply.extras or (base and (self._params or reply.params) is not None)):
             raise ValueError("it has not been through the job's filters")
+        if filtered is not None:
+            FilteredReply.from_value(filtered).put_into(reply, base, filters, self._max_extra_bytes // 4)
         elif self._params is not None and base is not None:
             reply.params = base.patched(self._params) if header.flats == "DIFF" else self._params
         try:
             result = checked_result(reply, base)
         except ValueError as error:
-            return Outcome(task, error=str(error), notes=notes)
-        return Outcome(task, result, header.state.encode() if header.state else None, self.nbytes, notes=notes)
+            return Outcome(task, error=str(error))
+        return Outcome(task, result, header.state.encode() if header.state else None, self.nbytes)

@@ -24,7 +24,7 @@ def run_site(
     kit = Kit(kit_folder.resolve(), for_server=False)
 
     def say(message: str) -> None:
-        print(f"{kit.name}: {message}", flush=True)
+        print(f"{kit.name}: {message}".encode(errors="backslashreplace").decode(), flush=True)
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (

@@ -13,7 +13,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
-VERSION = 1
+from fedctl import EDITION
+
+VERSION = 2
 SERVICE = "fedctl.Sites"
 SESSION, TICKET = "fedctl-session", "fedctl-ticket"  # keys of a call's metadata
 GO, PULSE = b"go", b""
@@ -22,11 +24,11 @@ SMALL_BYTES = 1 << 16
 MAX_JSON_BYTES = 16 << 20  # of any one message, and of the values that travel beside a model
 MAX_TENSORS = 100_000  # beside a model
 MAX_TEXT = 1 << 16
-LEVELS = ("debug", "info", "warning", "error")
 
 Text = Annotated[str, Field(max_length=MAX_TEXT)]
 StateToken = Annotated[str, Field(pattern=r"^[0-9]{1,12}-[0-9a-f]{16}$")]
 Key = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+RunId = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 Size = Annotated[int, Field(ge=0, lt=2**62)]
 
 
@@ -44,26 +46,31 @@ class Greeting(Message):
 
 
 class Briefing(Message):
-    """What a site needs to find its data: the server's seed, and the fingerprint of the data to share out, if any."""
+    """What the server tells a site before it lets it in. ``terms`` is the server's side of the comparison.
 
+    ``examples`` is how many the site had when it last joined this run, if only the server can know that.
+    """
+
+    key: Key
+    run: RunId
     seed: NonNegativeInt
-    fingerprint: Text | None
+    edition: Annotated[int, Field(ge=1, le=EDITION)]
+    terms: dict[str, Any]
+    examples: Size | None
 
 
 class Hello(Greeting):
-    """``job`` is the site's side of the comparison. ``scores`` says that it has test data.
+    """``briefing`` is the key of the one that the site has accepted, and ``scores`` says that it has test data.
 
-    ``briefing`` is the last that the site heard. Its own seed and fingerprint are never sent.
+    A site that will not accept it names the options at fault in ``objections``. It never sends an option's value.
     """
 
     site: Text
-    briefing: Briefing | None
-    takes_a_share: bool
-    job: dict[str, Any]
-    examples: Size | None
-    epochs: Size | None
-    delta_updates: bool
-    scores: bool
+    briefing: Key | None = None
+    objections: Annotated[list[Annotated[str, Field(max_length=200)]], Field(max_length=20)] = []
+    examples: Size | None = None
+    delta_updates: bool = False
+    scores: bool = False
 
 
 class Notice(Message):
@@ -105,7 +112,7 @@ class TaskHeader(Message):
     seed: Annotated[int, Field(ge=0, lt=2**63)]
     job_seed: NonNegativeInt
     delay: Annotated[float, Field(ge=0, le=threading.TIMEOUT_MAX)]
-    run: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+    run: RunId
     state: StateToken | None
     oldest_state: StateToken | None
     layout: Text | None
@@ -118,7 +125,6 @@ class ReplyHeader(Message):
 
     error: Text | None = None
     state: StateToken | None = None
-    notes: Annotated[list[tuple[Literal["debug", "info", "warning", "error"], Text]], Field(max_length=1000)] = []
     flats: Literal["FULL", "DIFF"] | None = None
     items: Items = {}
 

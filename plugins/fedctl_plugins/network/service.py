@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -14,29 +14,25 @@ from pydantic import ValidationError
 
 from fedctl import Problem
 from fedctl_plugins.network import protocol
-from fedctl_plugins.network.agreement import disagreements
 from fedctl_plugins.network.hub import Assignment, Hub, Session, Site
 from fedctl_plugins.network.kits import Admissions, name_in, serial_of
 from fedctl_plugins.network.parcels import Upload
 from fedctl_plugins.network.protocol import Briefing, Greeting, Hello, Notice, Request, TaskHeader, explain
+from fedctl_plugins.network.wire import CHUNK_BYTES
 
+_SLOWEST_LINK = 4000  # bytes a second
 _CALLS_PER_KIT = 16  # over all its connections, dead ones that are yet to be noticed included
 
 
 @dataclass
 class Service:
-    """``terms`` gives what a site must run, and ``header`` a task's header.
-
-    The data of the ``undecided`` sites counts as their own, unless they all hold the server's.
-    """
+    """``briefing`` gives what a site must run, and ``header`` a task's header."""
 
     hub: Hub
     admissions: Admissions
-    terms: Callable[[str], dict[str, Any]]
+    briefing: Callable[[str], Briefing]
     header: Callable[[Assignment], TaskHeader]
     max_extra_bytes: int
-    briefing: Briefing
-    undecided: Collection[str]
 
     def __post_init__(self) -> None:
         self._calls: Counter[str] = Counter()
@@ -71,10 +67,11 @@ class Service:
             self.hub.warn("site_refused", name, f"refused: {'; '.join(map(str, verdict))}")
             yield Notice(kind="refused", problems=[(path, message) for path, message in verdict]).encode()
             return
-        site = self.hub.sites[name]
-        if (session := self._admit(site, verdict, serial)) is None:
-            yield Notice(kind="briefed", briefing=self.briefing).encode()
+        if verdict.briefing != (briefing := self.briefing(name)).key:
+            yield Notice(kind="briefed", briefing=briefing).encode()
             return
+        site = self.hub.sites[name]
+        session = self.hub.join(site, verdict, serial)
         if not call.add_callback(lambda: self.hub.leave(site, session)):
             self.hub.leave(site, session)
         if not session.is_over:
@@ -85,16 +82,6 @@ class Service:
         if session.farewell:
             yield session.farewell.encode()
 
-    def _admit(self, site: Site, hello: Hello, serial: str) -> Session | None:
-        """None if the site has yet to hear the briefing."""
-        with self._lock:
-            if hello.briefing != self.briefing:
-                return None
-            if site.name in self.undecided and not hello.takes_a_share and self.briefing.fingerprint is not None:
-                self.briefing = Briefing(seed=self.briefing.seed, fingerprint=None)
-                self.hub.recall_sharers(Notice(kind="briefed", briefing=self.briefing))
-            return self.hub.join(site, hello, serial)
-
     def _judge(self, name: str, message: bytes) -> Hello | list[Problem]:
         try:
             if (version := Greeting.model_validate_json(message).protocol) != protocol.VERSION:
@@ -104,7 +91,8 @@ class Service:
             return [Problem("", f"the site's greeting is malformed: {explain(error)}")]
         if hello.site != name:
             return [Problem("", f"the site calls itself {hello.site[:80]!r}, but its certificate is that of {name!r}")]
-        return disagreements(self.terms(name), hello.job)[:20] or hello
+        reason = "the site's own differs from the server's, or from what it began this run with; its log says how"
+        return [Problem(path, reason) for path in hello.objections] or hello
 
     def _caller(self, call: Any) -> tuple[Site, Session]:
         name, serial = self._identify(call)
@@ -141,9 +129,10 @@ class Service:
             yield b"delivered" if delivered else b"not wanted"
 
     def _receive(self, assignment: Assignment, messages: Iterator[bytes], call: Any) -> Generator[bytes, None, bool]:
-        chunks, delivered, reserved = self._watched(assignment, messages, call), False, 0
+        delivered, reserved = False, 0
         try:
-            if (header := next(chunks, None)) is None:
+            self.hub.expect_progress(assignment, call)
+            if (header := next(messages, None)) is None:
                 raise EOFError
             upload = Upload(header, assignment.parcel, self.max_extra_bytes)
             if not self.hub.reserve(assignment, upload.nbytes, call):
@@ -151,7 +140,7 @@ class Service:
             reserved = upload.nbytes
             if upload.nbytes > protocol.SMALL_BYTES:
                 yield protocol.GO
-            upload.receive(chunks)
+            upload.receive(self._watched(assignment, messages, call, upload.nbytes))
             delivered = self.hub.deliver(assignment, upload, call)
         finally:
             if not delivered:
@@ -159,11 +148,13 @@ class Service:
                 self.hub.expect_progress(assignment, call)
         return delivered
 
-    def _watched(self, assignment: Assignment, messages: Iterator[bytes], call: Any) -> Iterator[bytes]:
+    def _watched(self, assignment: Assignment, messages: Iterator[bytes], call: Any, nbytes: int) -> Iterator[bytes]:
+        """The chunks of an upload of ``nbytes``. Each is seen only when whole, so it gets the time of a slow link."""
         while True:
-            self.hub.expect_progress(assignment, call)
+            self.hub.expect_progress(assignment, call, max(0, min(nbytes, CHUNK_BYTES)) / _SLOWEST_LINK)
             if (message := next(messages, None)) is None:
                 return
+            nbytes -= len(message)
             yield message
 
 

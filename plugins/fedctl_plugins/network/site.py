@@ -1,10 +1,11 @@
-"""A real site: it downloads a task, trains with its own copy of the job, and uploads."""
+"""A real site: it downloads a task, judges it by its rules, trains with its own copy of the job, and uploads."""
 
 import contextlib
 import dataclasses
+import secrets
 import threading
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import grpc
 import torch
@@ -14,27 +15,28 @@ from fedctl import (
     SCORE,
     Arena,
     Client,
-    FilteredUpdate,
+    FilteredReply,
     FLModel,
     JobError,
     Outcome,
     Plan,
+    Problem,
     Runtime,
+    SiteRules,
+    SpecError,
     Task,
     Workload,
     derive_seed,
 )
 from fedctl_plugins.network import protocol
-from fedctl_plugins.network.agreement import options_of, takes_a_share, terms_of
+from fedctl_plugins.network.agreement import disagreements, terms_of
+from fedctl_plugins.network.copies import with_all_its_data
 from fedctl_plugins.network.executor import NetworkExecutor
 from fedctl_plugins.network.kits import Kit
 from fedctl_plugins.network.link import Link
 from fedctl_plugins.network.parcels import ModelReader, ReplyParcel
 from fedctl_plugins.network.protocol import Briefing, Hello, ReplyHeader, TaskHeader, explain
-from fedctl_plugins.network.sharing import fingerprint_of, fingerprint_task, may_be_own
 from fedctl_plugins.network.states import States
-
-_MAX_NOTES, _MAX_NOTE = 200, 2000
 
 
 class JobEnded(BaseException):
@@ -42,12 +44,13 @@ class JobEnded(BaseException):
 
 
 class _SiteRuntime(Runtime):
-    """Stops half way through the filters, and leaves the update in ``filtered``. The server does the other half."""
+    """Stops half way through the filters, and leaves their output in ``filtered``. The server does the other half."""
 
-    filtered: FilteredUpdate | None = None
+    filtered: FilteredReply | None = None
 
     def filter(self, result: FLModel, task: Task, client: Client) -> int:
-        self.filtered = FilteredUpdate.encode(result.params, task.model.params, self.filters, client)
+        client.reseed(secrets.randbits(63))  # the server knows the task's seed, and could take a filter's noise off
+        self.filtered = FilteredReply.take_from(result, task.model.params, self.filters, client)
         return self.filtered.nbytes
 
 
@@ -70,51 +73,69 @@ class Site:
         self._arena = Arena()
         self.is_training = False
         self._using_the_runtime = threading.Lock()  # a briefing, on the link's thread, may replace it
+        self._shares_data = executor.share_data
+        self._accepted: Briefing | None = None
         self._set_up(plan.workload)
         self.link = Link(kit, executor.address, executor.liveness_timeout, self._greet, patience, say)
 
     def _set_up(self, workload: Workload) -> None:
-        name, index, device = self._name, self._index, self._device
+        index, device = self._index, self._device
+        if not self._shares_data:
+            workload = with_all_its_data(workload, self._name)
         runtime = _SiteRuntime(workload, device, self._arena if device.type == "cpu" else None, only=[index])
         self._runtime = runtime  # before the data is loaded, so that two copies of it are never held
         setup = runtime.set_up()
+        self._layout, self._fingerprint = setup.params.layout, setup.data_fingerprint
+        self._rules = SiteRules(self._plan, self._layout)
         self._reader = ModelReader(setup.params.placed(self._arena), self._arena)
         self._test_rows = setup.test_chunks[-1][1] if setup.test_chunks else 0
-        self._notes = [(level, text) for level, text in setup.notes if level != "info"]  # those are about cohorts
-        self._all_examples = 0 if setup.num_samples is None else int(setup.num_samples.sum())
-        self._hello = Hello(
-            protocol=protocol.VERSION,
-            site=name,
-            briefing=None,
-            takes_a_share=takes_a_share(workload, name),
-            job=terms_of(workload, name, setup.params.layout),
-            examples=None if setup.num_samples is None else int(setup.num_samples[index]),
-            epochs=_epochs(options_of(workload.own_trainers.get(name, workload.trainer))),
-            delta_updates=self._plan.spec.clients.delta_updates,
-            scores=bool(self._test_rows) or index in setup.test_clients,
-        )
+        self._scores = bool(self._test_rows) or index in setup.test_clients
+        self._examples = None if setup.num_samples is None else int(setup.num_samples[index])
+        self._log([note for note in setup.notes if note[0] != "info"])  # those are about cohorts
+
+    def _log(self, notes: list[tuple[str, str]]) -> None:
+        for level, text in notes:
+            self._say(f"{level}: {text}")
 
     def _greet(self, briefing: Briefing | None) -> Hello:
-        if briefing is not None and briefing != self._hello.briefing:
-            with self._using_the_runtime:
-                self._find_data(briefing)
-            self._hello.briefing = briefing
-            if (examples := self._hello.examples) is not None:
-                share = f", its share of the job's {self._all_examples}" if examples != self._all_examples else ""
-                self._say(f"trains on {examples} examples{share}")
-        return self._hello
+        """Raises SpecError if the server's job is not the site's."""
+        hello = Hello(protocol=protocol.VERSION, site=self._name)
+        if briefing is not None:
+            if briefing != self._accepted:
+                self._accept(briefing)
+            hello.briefing, hello.examples, hello.scores = briefing.key, self._examples, self._scores
+            hello.delta_updates = self._plan.spec.clients.delta_updates
+        return hello
 
-    def _find_data(self, briefing: Briefing) -> None:
-        """A shared dataset is dealt by the server's seed, or the sites' parts would overlap."""
-        workload = self._runtime.workload
-        undecided = may_be_own(workload, self._name)
-        if not undecided or briefing.fingerprint is not None:
-            if briefing.seed != workload.seed and takes_a_share(workload, self._name):
-                self._set_up(dataclasses.replace(workload, seed=briefing.seed))
-            if not undecided or briefing.fingerprint == fingerprint_of(self._runtime.client_for(fingerprint_task())):
-                return
-        assert workload.data is not None
-        self._set_up(dataclasses.replace(self._plan.workload, own_data={self._name: workload.data}))
+    def _accept(self, briefing: Briefing) -> None:
+        own, running = self._plan.workload, self._runtime.workload
+        # A common dataset is dealt by the server's seed, or the sites' shares would overlap.
+        seed = briefing.seed if self._shares_data else own.seed
+        if (seed, briefing.edition) != (running.seed, running.edition):
+            with self._using_the_runtime:
+                self._set_up(dataclasses.replace(own, seed=seed, edition=briefing.edition))
+        problems = disagreements(briefing.terms, terms_of(own, self._name, self._layout, self._shares_data))
+        if problems := problems or list(self._data_changes(briefing)):
+            raise SpecError(problems)
+        if self._fingerprint is not None:
+            self._states.keep_data_of(briefing.run, self._fingerprint)
+        if self._examples is not None:
+            self._say(f"trains on {self._examples} examples{', its share of the common data' * self._shares_data}")
+        self._accepted = briefing
+
+    def _data_changes(self, briefing: Briefing) -> Iterator[Problem]:
+        if self._plan.spec.checkpoint.accept_changed_data:
+            return
+        advice = "to go on with it as it is now, add --set checkpoint.accept_changed_data=true"
+        earlier = self._states.data_of(briefing.run)
+        if earlier not in (None, self._fingerprint):
+            yield Problem("data", f"has changed since this site joined the run; {advice}")
+        elif earlier is None and briefing.examples not in (None, self._examples):
+            yield Problem(
+                "data",
+                f"has {self._examples} examples, but this site joined the run with {briefing.examples}. If that was "
+                f"its share of a common dataset, set executor.share_data here and at the server. Or, {advice}",
+            )
 
     def run(self, on_end: Callable[[], None] = lambda: None) -> None:
         """Returns if the job completes, or else raises SpecError or JobError. Another thread calls ``on_end``."""
@@ -160,7 +181,7 @@ class Site:
             header = TaskHeader.model_validate_json(first)
         except ValidationError as error:
             raise JobError(f"the server sent a malformed task: {explain(error)}") from None
-        label = "scoring" if header.name == SCORE else header.name
+        label = "scoring" if header.name == SCORE else repr(header.name[:80])[1:-1]  # on one line
         try:
             model = reader.read(header, messages)
             next(messages, None)
@@ -170,68 +191,56 @@ class Site:
             raise
         except Exception as error:
             messages.cancel()
-            reply = ReplyParcel(self._reply_header(f"the site cannot read its task: {explain(error)}"))
+            reply = self._refusal(f"the site cannot read its task: {explain(error)}")
         else:
             with self._using_the_runtime:
-                label, reply = f"round {model.current_round}, {label}", self._reply(header, model)
+                label, reply = f"round {model.current_round!r:.20}, {label}", self._reply(header, model)
         if reply.header.error is not None:
-            self._say(f"{label} failed:\n{reply.header.error}")
+            self._say(f"{label} failed: {reply.header.error}")
         return _Answer(header.ticket, label, reply)
 
     def _reply(self, header: TaskHeader, model: FLModel) -> ReplyParcel:
+        if refusal := self._rules.judge_task(header.name, model):
+            return self._refusal(str(refusal))
         try:
             outcome = self._train(header, model)
+            filtered, self._runtime.filtered = self._runtime.filtered, None
+            self._log(outcome.notes)
+            if outcome.result is None:
+                return self._failure(outcome.error_type, outcome.error)
+            extras = filtered.extras.outline if filtered and filtered.extras else outcome.result.extras
+            if refusal := self._rules.judge_reply(FLModel(params=outcome.result.params, extras=extras), model.params):
+                return self._refusal(str(refusal))
             token = outcome.state and self._states.write(header, outcome.state)
         except OSError as error:
-            return ReplyParcel(self._reply_header(f"the site cannot read or write its client.state: {error}"))
-        filtered, self._runtime.filtered = self._runtime.filtered, None
-        self._notes += outcome.notes
+            return self._failure(type(error).__name__, f"the site cannot read or write its client.state: {error}")
         self.link.ended.wait(header.delay)
-        if outcome.result is None:
-            return ReplyParcel(self._reply_header(outcome.error))
-        reply, deltas = self._reply_header(None), self._plan.spec.clients.delta_updates
-        reply.state = token or None
+        deltas = self._plan.spec.clients.delta_updates
         try:
-            return ReplyParcel.of(reply, outcome.result, model.params, filtered, deltas)
+            return ReplyParcel.of(ReplyHeader(state=token or None), outcome.result, model.params, filtered, deltas)
         except ValueError as error:
-            return ReplyParcel(ReplyHeader(error=f"its reply cannot be sent: {error}", notes=reply.notes))
+            return self._refusal(f"its reply cannot be sent: {error}")
 
-    def _reply_header(self, error: str | None) -> ReplyHeader:
-        notes, self._notes = self._notes, []
-        if len(notes) > _MAX_NOTES:
-            left_out = f"{len(notes) - _MAX_NOTES} more lines were left out: the limit is {_MAX_NOTES} a turn"
-            notes = [*notes[:_MAX_NOTES], ("info", left_out)]
-        return ReplyHeader.model_validate(
-            {
-                "error": error and _printable(error)[-protocol.MAX_TEXT :],
-                "notes": [
-                    (level if level in protocol.LEVELS else "info", _printable(text)[:_MAX_NOTE])
-                    for level, text in notes
-                ],
-            }
-        )
+    def _refusal(self, reason: str) -> ReplyParcel:
+        """A reply that says why there is no result. The reason must be fedctl's own words, with none of the data."""
+        return ReplyParcel(ReplyHeader(error=reason.encode(errors="backslashreplace").decode()[: protocol.MAX_TEXT]))
+
+    def _failure(self, error_type: str | None, text: str | None) -> ReplyParcel:
+        """A reply that names an error's type alone, since its text may quote the site's data."""
+        reference = secrets.token_hex(4)
+        self._say(f"error {reference}:\n{text}")
+        return self._refusal(f"{error_type} at the site, whose own log has it as error {reference}")
 
     def _train(self, header: TaskHeader, model: FLModel) -> Outcome:
         state, own_seed = self._states.read(header), self._plan.spec.seed
         seed = header.seed if own_seed == header.job_seed else derive_seed(own_seed, header.seed)
-        task = Task(0, header.name, self._index, model, seed, state)
         if header.name != SCORE:  # a scoring can overtake a result, and so name a state that is no longer the last
             self._states.prune(header)
-        elif self._test_rows:  # the job's one test set, which the server does not have
-            task.client, model.meta["rows"] = None, (0, self._test_rows)
+        else:  # on all of the site's test data, whatever rows the server names
+            model.meta = {"rows": (0, self._test_rows)} if self._test_rows else {}
         self.is_training = True
         if self.link.ended.is_set():
             raise JobEnded
-        [outcome] = self._runtime.run([task])
+        [outcome] = self._runtime.run([Task(0, header.name, self._index, model, seed, state)])
         self.is_training = False
         return outcome
-
-
-def _epochs(options: dict[str, Any]) -> int | None:
-    if options.get("epochs", 0) is None and options.get("steps") is None:
-        return 1
-    return epochs if type(epochs := options.get("epochs")) is int and epochs >= 0 else None
-
-
-def _printable(text: object) -> str:
-    return str(text).encode(errors="backslashreplace").decode()

@@ -7,6 +7,8 @@ from pathlib import Path
 from fedctl import SpecError, write_atomically
 from fedctl_plugins.network.protocol import TaskHeader
 
+_DATA = "data-fingerprint"
+
 
 def _generation(token: str | None) -> int:
     return 0 if token is None else int(token.partition("-")[0])
@@ -44,6 +46,14 @@ class States:
         for path in (self._folder / task.run).glob("[0-9]*-*.safetensors"):
             if path.stem != task.state and _generation(path.stem) not in needed:
                 path.unlink()
+
+    def data_of(self, run: str) -> str | None:
+        """The fingerprint of the data with which this site has taken part in a run, if it has."""
+        path = self._folder / run / _DATA
+        return path.read_text() if path.exists() else None
+
+    def keep_data_of(self, run: str, fingerprint: str) -> None:
+        write_atomically(self._folder / run / _DATA, lambda temporary: temporary.write_text(fingerprint))
 
     def close(self) -> None:
         self._lock.close()
