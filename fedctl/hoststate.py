@@ -17,6 +17,7 @@ from fedctl.jobcode import JobCode
 
 # The global generators are one per process, so jobs that borrow them take turns.
 _generators_lock = threading.RLock()
+_AUTOCAST_DEFAULTS = {"cpu": (False, torch.bfloat16), "cuda": (False, torch.float16)}
 
 
 @contextlib.contextmanager
@@ -36,12 +37,13 @@ def borrowed_generators() -> Iterator[None]:
 
 @contextlib.contextmanager
 def as_in_a_worker(code: JobCode) -> Iterator[None]:
-    """Lend a job's code the generators, its own default dtype and its folder, and then put the host's back.
+    """Lend a job's code the generators, its own default dtype, modes and folder, and then put the host's back.
 
     The working directory is lent only on the main thread: from any other, the host is at work in it meanwhile.
     """
     is_main = threading.current_thread() is threading.main_thread()
-    with borrowed_generators(), _working_in(code.base) if is_main else contextlib.nullcontext():
+    folder = _working_in(code.base) if is_main else contextlib.nullcontext()
+    with borrowed_generators(), folder, without_callers_modes():
         hosts = torch.get_default_dtype()
         torch.set_default_dtype(code.default_dtype or torch.float32)
         try:
@@ -86,13 +88,35 @@ def single_threaded() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_callers_modes() -> Iterator[None]:
-    """The caller's inference mode, autocast and default device would otherwise change a job's results."""
+    """The caller's inference mode, no_grad, autocast and default device would otherwise change a job's results."""
     # Naming a device slows every call to torch, so only where it is needed.
     device = contextlib.nullcontext() if torch.empty(0).is_cpu else torch.device("cpu")
-    with (
-        torch.inference_mode(False),
-        torch.autocast("cpu", enabled=False),
-        torch.autocast("cuda", enabled=False),
-        device,
-    ):
+    with torch.inference_mode(False), torch.enable_grad(), _outside_autocast(), device:
         yield
+
+
+@contextlib.contextmanager
+def _outside_autocast() -> Iterator[None]:
+    """Step out of all the caller's autocast blocks.
+
+    ``autocast(enabled=False)`` would be one more block. PyTorch keeps its half-precision copies of the weights until
+    the outermost block ends, so a job's own autocast would compute with its first weights for ever.
+    """
+    depth = torch.autocast_increment_nesting() - 1
+    for _ in range(depth + 1):
+        torch.autocast_decrement_nesting()
+    callers = {kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in _AUTOCAST_DEFAULTS}
+    _set_autocast(_AUTOCAST_DEFAULTS)
+    try:
+        yield
+    finally:
+        _set_autocast(callers)
+        for _ in range(depth):
+            torch.autocast_increment_nesting()
+
+
+def _set_autocast(settings: dict[str, tuple[bool, torch.dtype]]) -> None:
+    torch.clear_autocast_cache()
+    for kind, (is_enabled, dtype) in settings.items():
+        torch.set_autocast_enabled(kind, is_enabled)
+        torch.set_autocast_dtype(kind, dtype)

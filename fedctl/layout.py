@@ -21,6 +21,7 @@ class Role(StrEnum):
 
 
 FIXED_ROLES = (Role.FROZEN, Role.LOCAL)
+_LOADING_METHODS = ("load_state_dict", "_load_from_state_dict", "set_extra_state")
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 
@@ -112,6 +113,20 @@ class Layout:
             first = first_names.setdefault(id(tensor), name)
             entries.append(Entry(name, tuple(tensor.shape), tensor.dtype, role, None if first == name else first))
         return cls.of(entries)
+
+    @staticmethod
+    def own_loading(module: nn.Module) -> str | None:
+        """What makes a module's ``load_state_dict`` more than a copy into its tensors, or None if nothing does."""
+        for name, layer in module.named_modules():
+            code = [getattr(layer, method) for method in _LOADING_METHODS]
+            code += [getattr(hook, "hook", hook) for hook in layer._load_state_dict_pre_hooks.values()]
+            code += layer._load_state_dict_post_hooks.values()
+            # That of PyTorch's own layers only converts the files of old releases.
+            if not all(str(getattr(each, "__module__", "")).startswith("torch.nn.") for each in code):
+                return f"{name or 'the model'} has code of its own for load_state_dict"
+        held = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
+        computed = (name for name, tensor in module.state_dict(keep_vars=True).items() if id(tensor) not in held)
+        return next((f"the model computes {name!r} for its state_dict" for name in computed), None)
 
     @cached_property
     def wide_groups(self) -> tuple[Group, ...]:

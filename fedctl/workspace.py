@@ -1,20 +1,25 @@
 """Builds a job's ``nn.Module``, and lends a worker's one copy of it to each client in turn."""
 
 import contextlib
+import copy
 import fnmatch
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.ao.quantization import FusedMovingAvgObsFakeQuantize
 
 from fedctl.errors import Problem, SpecError
 from fedctl.layout import Layout, Role
 from fedctl.params import Params
 from fedctl.participant import seed_generators
+from fedctl.restoring import RestorePoint
+from fedctl.spec import EDITION
 from fedctl.store import Allocator
 from fedctl.workload import Workload, derive_seed
 
@@ -31,11 +36,27 @@ def build_module(workload: Workload, name: str | None = None) -> nn.Module:
         raise SpecError([Problem("model", f"gave a {type(module).__name__}, not a torch.nn.Module")])
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise SpecError([Problem("model", "has lazy layers: run one batch through it before returning it")])
+    for layer in module.modules():
+        _size_weight_observer(layer)
     return module
 
 
+def _size_weight_observer(layer: nn.Module) -> None:
+    """Give a layer prepared for quantisation its buffers for each channel, as its first batch would."""
+    quantizer = dict(layer.named_children()).get("weight_fake_quant")
+    if not isinstance(quantizer, FusedMovingAvgObsFakeQuantize):
+        return
+    observer: Any = quantizer.activation_post_process
+    if observer.min_val.numel() == 0:
+        channels = layer.get_parameter("weight").shape[quantizer.ch_axis]
+        observer.min_val.resize_(channels).fill_(torch.inf)
+        observer.max_val.resize_(channels).fill_(-torch.inf)
+        quantizer.scale.resize_(channels).fill_(1)
+        quantizer.zero_point.resize_(channels).zero_()
+
+
 def initial_params(
-    module: nn.Module, weights: Path | None, local_patterns: Sequence[str], allocator: Allocator
+    module: nn.Module, weights: Path | None, local_patterns: Sequence[str], allocator: Allocator, edition: int = EDITION
 ) -> Params:
     tensors = module.state_dict()
     local: set[str] = set()
@@ -43,6 +64,8 @@ def initial_params(
         if not (matches := fnmatch.filter(tensors, pattern)):
             raise SpecError([Problem("trainer.local_keys", f"{pattern!r} matches no tensor of the model")])
         local.update(matches)
+    if local and edition > 1:  # a run of the first edition keeps the layout of its checkpoints
+        local = _with_shared_memory(local, tensors)
     try:
         layout = Layout.of_module(module, local)
     except TypeError as error:
@@ -53,6 +76,26 @@ def initial_params(
             stored.setdefault(first, stored[alias])
         tensors = {**tensors, **stored}
     return Params.pack(layout, tensors, allocator)
+
+
+def _with_shared_memory(names: set[str], tensors: Mapping[str, Any]) -> set[str]:
+    """The names, and those of all tensors that share memory with one of them, through which it would travel."""
+    dense = {name: t for name, t in tensors.items() if isinstance(t, Tensor) and t.layout is torch.strided}
+    storages = {name: tensor.untyped_storage().data_ptr() for name, tensor in dense.items()}
+    found = set(names)
+    waiting = [name for name in names if name in dense]
+    while waiting:
+        name = waiting.pop()
+        neighbours = (other for other in dense if storages[other] == storages[name] and other not in found)
+        sharers = [other for other in neighbours if np.shares_memory(_bytes_of(dense[name]), _bytes_of(dense[other]))]
+        found.update(sharers)
+        waiting += sharers
+    return found
+
+
+def _bytes_of(tensor: Tensor) -> Any:
+    """An array on the same memory. NumPy lacks some of torch's dtypes."""
+    return tensor.unsqueeze(-1).view(torch.uint8).numpy()
 
 
 def _read_weights(path: Path, layout: Layout) -> dict[str, Tensor]:
@@ -69,63 +112,55 @@ def _read_weights(path: Path, layout: Layout) -> dict[str, Tensor]:
 
 
 class Workspace:
-    """Whatever one client does to the module's attributes, tensors and hooks is undone before the next gets it."""
+    """A worker's one module. ``load`` makes it what building it, ``load_state_dict`` and ``train()`` would give."""
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
-        self.module = module.to(device).train()
-        parts = [vars(part) for part in module.modules()]
-        inner = [table for part in parts for table in part.values() if isinstance(table, dict | list)]
-        self._tables: list[tuple[Any, Any]] = [(table, table.copy()) for table in (*parts, *inner) if table]
-        self._empty_tables = [table for table in inner if not table]
-        self._layout: Layout | None = None
+        self.module = module.to(device)
+        self._has_own_train = any(map(_has_own_train, module.modules()))
+        self._has_own_loading = Layout.own_loading(module) is not None
+        if not self._has_own_train:
+            module.train()
         self._tensors = module.state_dict(keep_vars=True)
-        self._trainable = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
         self._frozen = [(name, each) for name, each in module.named_parameters() if not each.requires_grad]
-        self._memory = [(tensor, tensor.data) for tensor in (*module.parameters(), *module.buffers())]
-        self._own_hooks = {key for parameter in module.parameters() for hooks in _hooks(parameter) for key in hooks}
-        stored = set(map(id, self._tensors.values()))
-        loose = [value for part in parts for value in part.values() if type(value) is Tensor and value.is_leaf]
-        others = (tensor for tensor in (*module.buffers(), *loose) if id(tensor) not in stored)
-        self._unstored = [(tensor, tensor.detach().clone()) for tensor in others if 0 not in tensor.stride()]
+        # A module's own loading code may read, or keep, the values that it was built with.
+        self._as_built = RestorePoint(module, overwritten=() if self._has_own_loading else self._tensors.values())
+        self._layout: Layout | None = None
         self._fixed_version: int | None = None
 
     def load(self, params: Params | None) -> nn.Module:
-        for current, original in self._tables:
-            if len(current) != len(original):
-                current.clear()
-            if isinstance(current, dict):
-                current.update(original)
+        self._as_built.restore()
+        if params:
+            self._adopt(params.layout)
+            if self._has_own_loading:
+                self._load_state_dict(params)
             else:
-                current[:] = original
-        for table in self._empty_tables:
-            if table:
-                table.clear()
-        for tensor, data in self._memory:
-            tensor.data = data
-        for parameter, trainable in self._trainable:
-            parameter.grad, parameter.requires_grad = None, trainable
-            for hooks in _hooks(parameter):
-                for key in hooks.keys() - self._own_hooks:
-                    del hooks[key]
-        with torch.no_grad():
-            for buffer, initial in self._unstored:
-                buffer.copy_(initial)
-            if params:
                 self._copy(params)
+        if self._has_own_train or not self.module.training:  # TorchScript keeps its mode out of Python's reach
+            self.module.train()
         return self.module
 
     def unfrozen(self) -> str | None:
         """A frozen parameter that the module's present holder has made trainable, if there is one."""
         return next((name for name, parameter in self._frozen if parameter.requires_grad), None)
 
-    def _copy(self, params: Params) -> None:
-        layout = params.layout
+    def _adopt(self, layout: Layout) -> None:
         if layout is not self._layout:
             if odd := sorted(layout.slots.keys() ^ self._tensors.keys()):
                 raise ValueError(f"the task's params do not fit the job's model at {odd}")
             self._layout, self._fixed_version = layout, None
             self._fixed = [(self._tensors[name], slot) for name, slot in layout.slots.items() if slot.fixed]
-        if sources := layout.views(params.flats):
+
+    def _load_state_dict(self, params: Params) -> None:
+        state = copy.copy(self._tensors)  # with the layers' version numbers, which it has as an attribute
+        state.update({name: tensor.clone() for name, tensor in params.read().items()})  # a hook may change or keep them
+        if type(self.module).load_state_dict is nn.Module.load_state_dict:
+            self.module.load_state_dict(state, strict=False)  # its state_dict may leave tensors out on purpose
+        else:
+            self.module.load_state_dict(state)
+
+    @torch.no_grad()
+    def _copy(self, params: Params) -> None:
+        if sources := params.layout.views(params.flats):
             torch._foreach_copy_([self._tensors[name] for name in sources], list(sources.values()))
         is_same, is_unwritten = self._fixed_version == params.fixed_version, torch._C._is_cow_tensor  # type: ignore[attr-defined]
         for tensor, slot in [pair for pair in self._fixed if not (is_same and is_unwritten(pair[0]))]:
@@ -137,5 +172,5 @@ class Workspace:
         self._fixed_version = params.fixed_version
 
 
-def _hooks(parameter: Tensor) -> list[Any]:
-    return [hooks for hooks in (parameter._backward_hooks, parameter._post_accumulate_grad_hooks) if hooks]
+def _has_own_train(layer: nn.Module) -> bool:
+    return getattr(layer.train, "__func__", None) is not nn.Module.train

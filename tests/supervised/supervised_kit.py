@@ -1,13 +1,15 @@
 """A tiny stand-in for the engine, so that these tests drive the trainer directly."""
 
 import copy
-import fnmatch
+import functools
 
 import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
-from fedctl import Client, FLModel, Layout, Params, Shard, allocator_for
+from fedctl import Client, FLModel, Shard, allocator_for
+from fedctl.personal import personal_params
+from fedctl.workspace import Workspace, initial_params
 from fedctl_plugins.supervised.trainer import Supervised
 
 CPU = torch.device("cpu")
@@ -39,9 +41,8 @@ class Federation:
         self.trainer = Supervised(**{"batch_size": 4, **options})
         ends = np.cumsum(sizes)
         self.shards = [Shard(dataset, np.arange(end - size, end)) for size, end in zip(sizes, ends, strict=True)]
-        tensors = self.module.state_dict()
-        local = [name for name in tensors if any(fnmatch.fnmatch(name, key) for key in self.trainer.local_keys)]
-        self.params = Params.pack(Layout.of_module(self.module, local), tensors, allocator_for(CPU))
+        self.params = initial_params(self.module, None, self.trainer.local_keys, allocator_for(CPU))
+        self.workspace = Workspace(self.module, CPU)
         sample = self.client(int(np.argmax(sizes)), self.params)
         self.resolved = self.trainer.prepare_job(FLModel(params=self.params), sample, np.array(sizes))
         self.notes = [message for _, message in sample.notes]
@@ -51,9 +52,9 @@ class Federation:
         return [note for note in self.notes if "ordinary loop" in note]
 
     def client(self, index, params, test_data=None):
+        @functools.cache
         def load():
-            self.module.load_state_dict(params.read())
-            return self.module
+            return self.workspace.load(personal_params(params, self.states.get(index)))
 
         seed = 1000 * self.turns + index
         datasets = self.shards[index], test_data

@@ -14,6 +14,7 @@ from .devices import resident
 from .trees import substitute
 
 Rows = NDArray[np.int64]
+READ_AHEAD_BYTES = 2 << 20  # the most that a client loads beyond the batch that it needs next
 _GATHERED_ROWS = 64
 
 
@@ -49,7 +50,9 @@ def load_batches(dataset: Dataset[Any], batches: Sequence[Rows], device: torch.d
 
 def _gather(tensors: Sequence[Tensor], batches: Sequence[Rows]) -> Iterator[Any]:
     """Small batches are copied several at a time, since each call costs more than its copy."""
-    together = max(1, _GATHERED_ROWS // len(batches[0]))
+    row_bytes = sum(tensor.numel() // max(1, len(tensor)) * tensor.itemsize for tensor in tensors)
+    rows_at_once = min(_GATHERED_ROWS, READ_AHEAD_BYTES // max(1, row_bytes))
+    together = max(1, rows_at_once // len(batches[0]))
     for start in range(0, len(batches), together):
         group = batches[start : start + together]
         index, sizes = torch.from_numpy(np.concatenate(group)), [len(rows) for rows in group]

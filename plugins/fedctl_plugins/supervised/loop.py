@@ -14,15 +14,8 @@ from fedctl import Client, FLModel, Params
 
 from .batches import load_batches
 from .packing import pack, pieces_of
-from .turn import Recipe, Turn, local_tensors
-
-
-def client_module(params: Params, client: Client) -> nn.Module:
-    """The module with the received weights and the client's own local tensors."""
-    module = client.module
-    if local := local_tensors(params, client):
-        module.load_state_dict(local, strict=False)
-    return module
+from .pooling import pool_batches
+from .turn import Recipe, Turn
 
 
 def least_batch(client: Client, recipe: Recipe) -> int:
@@ -38,27 +31,31 @@ def least_batch(client: Client, recipe: Recipe) -> int:
     return 1
 
 
-def train_alone(turn: Turn) -> FLModel:
+def train_alone(turn: Turn) -> tuple[FLModel, list[str]]:
+    """The turn's result, and the names of the trainable weights that got no gradient in any of its steps."""
     params, recipe, device = turn.model.params, turn.recipe, turn.client.device
-    module = client_module(params, turn.client)
-    if not module.training:
+    module = turn.client.module
+    if not module.training:  # a subclass may have scored it first
         module.train()
     parameters = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
     optimizer = _LightSGD(turn, parameters) if recipe.is_usual_sgd else turn.build_optimizer(parameters.values())
     needs_closure = _needs_closure(type(optimizer).step)
     anchors = {name: parameter.detach().clone() for name, parameter in parameters.items() if recipe.proximal_mu}
     adjusts = bool(anchors) or recipe.clip_grad_norm is not None or turn.control is not None
-    losses: list[Tensor] = []
+    losses: list[tuple[Tensor, Tensor | float]] = []
+    unreached = list(parameters)
 
     def differentiate(batch: Any, step: int) -> Tensor:
         _forget_gradients(parameters)
-        loss = recipe.objective(module, batch, device).loss
-        loss.backward()
+        outcome = recipe.objective(module, batch, device)
+        outcome.loss.backward()
         if len(losses) == step:  # an optimiser that searches along a line calls this several times a step
-            losses.append(loss.detach())
+            losses.append(recipe.objective.mean(outcome, len(turn.batches[step])))
+        if unreached:
+            unreached[:] = [name for name in unreached if parameters[name].grad is None]
         if adjusts:
             _adjust_gradients(turn, parameters, anchors)
-        return loss
+        return outcome.loss
 
     with torch.enable_grad():
         for step, batch in enumerate(load_batches(turn.data.dataset, turn.batches, device)):
@@ -69,10 +66,18 @@ def train_alone(turn: Turn) -> FLModel:
                 optimizer.step()
     _forget_gradients(parameters)
 
-    weights = (recipe.objective.weight(len(rows)) for rows in turn.batches)
-    loss_sum = sum(loss * weight for loss, weight in zip(torch.stack(losses).tolist(), weights, strict=True))
     tensors = module.state_dict(keep_vars=True)
-    return turn.finish(pack(params.empty_like(), pieces_of(params.layout, tensors)), tensors, loss_sum)
+    _check_shapes(tensors, params)
+    trained = pack(params.empty_like(), pieces_of(params.layout, tensors))
+    return turn.finish(trained, tensors, pool_batches(losses)), unreached
+
+
+def _check_shapes(tensors: Mapping[str, Tensor], params: Params) -> None:
+    if reason := params.layout.mismatch({name: tensor.shape for name, tensor in tensors.items()}):
+        raise ValueError(
+            f"training changed the model's tensors: {reason}. "
+            "If they take their shapes on first use, run one batch through the model before returning it"
+        )
 
 
 class _LightSGD:
@@ -105,6 +110,9 @@ def _forget_gradients(parameters: Mapping[str, Tensor]) -> None:
 
 def _adjust_gradients(turn: Turn, parameters: Mapping[str, Tensor], anchors: Mapping[str, Tensor]) -> None:
     recipe = turn.recipe
+    for parameter in parameters.values():
+        if parameter.grad is not None and parameter.grad.is_sparse:  # the adjustments reach every row of a table
+            parameter.grad = parameter.grad.to_dense()
     gradients = {name: parameter.grad for name, parameter in parameters.items() if parameter.grad is not None}
     for name in gradients.keys() & anchors.keys():
         gradients[name].add_(parameters[name].detach() - anchors[name], alpha=recipe.proximal_mu)

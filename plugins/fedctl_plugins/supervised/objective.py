@@ -1,37 +1,56 @@
-"""How a batch goes into a model, and how the model's answer is scored."""
+"""The loss and the accuracy of a model on a batch."""
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fedctl import Problem, SpecError
+
+from .counting import ClassLoss, LossWatch, count_labels
+from .inputs import TARGET_KEYS, Signature
+from .losses import BinaryCrossEntropy, CrossEntropy, NegativeLogLikelihood
+from .outputs import named_part, only_prediction, scored_part, split_output
+
 Loss = Callable[[Any, Any], Tensor]
 
-TARGET_KEYS = ("labels", "label", "targets", "target", "y")
-_SEQUENCES = (list, tuple)
+_IGNORED = -100  # PyTorch's default `ignore_index`
 _CLASS_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss)
 _BINARY_LOSSES = (nn.BCEWithLogitsLoss, nn.BCELoss)
 _ELEMENTWISE_LOSSES = (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss, *_BINARY_LOSSES)
+_STANDARD_LOSSES = (*_CLASS_LOSSES, *_ELEMENTWISE_LOSSES, CrossEntropy, NegativeLogLikelihood, BinaryCrossEntropy)
 
 
 class Outcome(NamedTuple):
+    """`count` is what the loss is the mean of, or None for the batch's examples."""
+
     loss: Tensor
     prediction: Any
     target: Any
-    is_models_own: bool
+    count: Tensor | float | None = None  # type: ignore[assignment]
+    class_losses: Sequence[ClassLoss] = ()
+    is_models_own: bool = False
 
 
 class Objective:
-    """The loss of a module on a batch. `loss=None` means the model's own, or else one that suits the targets."""
+    """The loss of a module on a batch. `loss=None` means the model's own, or else one that suits the targets.
 
-    def __init__(self, loss: Loss | None, autocast: bool) -> None:
-        self.autocast = autocast
+    With `guesses`, it reads a model's output as the first edition of jobs did, so that their runs can go on.
+    """
+
+    def __init__(self, loss: Loss | None, autocast: bool, output: int | str | None = None) -> None:
         self.loss = loss
-        self._sums = getattr(loss, "reduction", None) == "sum"
-        self._signatures: dict[type, _Signature] = {}
+        self.autocast = autocast
+        self.guesses = False
+        self.is_standard = loss is None or type(loss) in _STANDARD_LOSSES
+        self._output = output
+        self._device = torch.device("cpu")
+        self._is_users = loss is not None and not isinstance(loss, _STANDARD_LOSSES)
+        self._ignore_index: int = getattr(loss, "ignore_index", _IGNORED)
+        self._reduction = getattr(loss, "reduction", None) or getattr(loss, "keywords", {}).get("reduction", "mean")
+        self._signatures: dict[type, Signature] = {}
 
     def __call__(self, module: nn.Module, batch: Any, device: torch.device) -> Outcome:
         if not self.autocast:
@@ -40,25 +59,38 @@ class Objective:
             return self._score(module, batch)
 
     def move_to(self, device: torch.device) -> None:
-        if device.type != "cpu" and isinstance(self.loss, nn.Module):
+        if device != self._device and isinstance(self.loss, nn.Module):
             self.loss.to(device)
+            self._device = device
 
-    def weight(self, batch_size: int) -> int:
-        """What a batch's loss is multiplied by to give the sum over its examples."""
-        return 1 if self._sums else batch_size
+    def mean(self, outcome: Outcome, examples: int) -> tuple[Tensor, Tensor | float]:
+        """A batch's loss as a mean, and how many things it is the mean of."""
+        loss = outcome.loss.detach()
+        if self._reduction == "sum" and not outcome.is_models_own:
+            return loss / examples, examples
+        if outcome.count is not None:
+            return loss, outcome.count
+        if (outcome.is_models_own or self._is_users) and _has_token_labels(outcome.target):
+            return loss, examples * (outcome.target != _IGNORED).any()  # it may have stepped round an empty batch
+        return loss, examples
 
     def accuracy(self, outcome: Outcome) -> tuple[int, int] | None:
-        """The numbers of right answers and of answers, or None if this is not classification."""
+        """The numbers of right answers and of answers, or None if this is not classification.
+
+        Raises AmbiguousOutputError if the loss needed no single prediction, and there are several.
+        """
         prediction, target = outcome.prediction, outcome.target
-        if isinstance(prediction, _SEQUENCES):
-            prediction = prediction[0]
-        if not isinstance(prediction, Tensor) or not isinstance(target, Tensor):
+        if prediction is None or not isinstance(target, Tensor):
             return None
-        if isinstance(self.loss, _BINARY_LOSSES):
+        is_binary = isinstance(self.loss, _BINARY_LOSSES)
+        if not is_binary and (isinstance(self.loss, _ELEMENTWISE_LOSSES) or target.is_floating_point()):
+            return None
+        if not isinstance(prediction, Tensor):
+            scores = [call.scores for call in outcome.class_losses]
+            prediction = self._single(scored_part(prediction, scores), target)
+        if is_binary:
             threshold = 0.5 if isinstance(self.loss, nn.BCELoss) else 0.0
             return int(((prediction > threshold) == (target > 0.5).reshape_as(prediction)).sum()), target.numel()
-        if isinstance(self.loss, _ELEMENTWISE_LOSSES) or target.is_floating_point():
-            return None
         if _is_ambiguous(prediction, target):
             return None
         if outcome.is_models_own and prediction.dim() != 2:
@@ -66,106 +98,147 @@ class Objective:
         prediction, target = _as_classes(prediction, target)
         if prediction.dim() < 2 or prediction.shape[1] < 2 or prediction[:, 0].shape != target.shape:
             return None
-        counted = target != getattr(self.loss, "ignore_index", -100)
-        return int((prediction.argmax(1) == target).sum()), int(counted.sum())
+        ignored = outcome.class_losses[0].ignore_index if outcome.class_losses else self._ignore_index
+        counted = target != ignored
+        if outcome.is_models_own or not self.is_standard:  # it may leave out labels that are no class by itself
+            counted &= (target >= 0) & (target < prediction.shape[1])
+        return int(((prediction.argmax(1) == target) & counted).sum()), int(counted.sum())
 
     def _score(self, module: nn.Module, batch: Any) -> Outcome:
-        signature = self._signatures.get(type(module)) or self._signatures.setdefault(type(module), _Signature(module))
+        signature = self._signatures.get(type(module)) or self._signatures.setdefault(type(module), Signature(module))
         args, kwargs, target, sees_everything = signature.arrange(batch)
-        own_loss, prediction = _unpack(module(*map(signature.cast, args), **kwargs), sees_everything)
+        args = map(signature.cast, args)
+        calls: Sequence[ClassLoss] = ()
+        count = None
+        if sees_everything:
+            with LossWatch(_has_token_labels(target)) as watch:
+                output = module(*args, **kwargs)
+            calls, count = watch.class_losses, watch.count
+        else:
+            output = module(*args, **kwargs)
+        own_loss, prediction = self._split(output, sees_everything, calls)
         if own_loss is not None and (self.loss is None or prediction is None or target is None):
-            return Outcome(_scalar(own_loss), prediction, target, True)
+            if self.loss is not None and not self.guesses:
+                lack = "the batch has no target" if target is None else "the model returns no prediction"
+                raise _bad_loss(f"has nothing to compare, since {lack}: leave it out to use the model's own loss")
+            return Outcome(_scalar(own_loss), prediction, target, count, calls, is_models_own=True)
         if target is None:
             raise ValueError(
                 "the batch has no target and the model returned no loss: make each example (input, target), "
                 f"or a dict with one of the keys {', '.join(TARGET_KEYS)}"
             )
-        return Outcome(_scalar(self._compare(prediction, target)), prediction, target, False)
+        may_shift_labels = own_loss is not None and _has_token_labels(target) and not self.guesses
+        if self._is_users:
+            outcome = self._watched(prediction, target)
+            if may_shift_labels:
+                _check_same_labels(target, calls, outcome.class_losses)
+            return outcome
+        prediction = self._single(prediction, target)
+        if target.is_floating_point() or isinstance(self.loss, _ELEMENTWISE_LOSSES):
+            return self._compare_values(prediction, target)
+        if may_shift_labels and prediction.dim() > 2 and (paired := self._as_the_model_pairs(prediction, calls)):
+            return self._compare_classes(*paired)
+        _check_class_scores(prediction, target)
+        return self._compare_classes(*_as_classes(prediction, target))
 
-    def _compare(self, prediction: Any, target: Any) -> Tensor:
-        loss = self.loss
-        if loss is not None and not isinstance(loss, _CLASS_LOSSES + _ELEMENTWISE_LOSSES):
-            return loss(prediction, target)
-        if isinstance(prediction, _SEQUENCES):
+    def _split(self, output: Any, sees_everything: bool, calls: Sequence[ClassLoss]) -> tuple[Tensor | None, Any]:
+        known_losses = () if self.guesses else [call.result for call in calls]
+        own_loss, rest = split_output(output, sees_everything, known_losses)
+        if self._output is not None:
+            return own_loss, named_part(output, self._output)
+        if self.guesses and own_loss is not None and isinstance(output, list | tuple) and len(output) > 2:
+            return own_loss, output[1]
+        return own_loss, rest
+
+    def _single(self, prediction: Any, target: Tensor) -> Tensor:
+        if self.guesses and isinstance(prediction, list | tuple):
             prediction = prediction[0]
-        if not target.is_floating_point() and not isinstance(loss, _ELEMENTWISE_LOSSES):
-            if prediction.shape[1:] == (1,):
-                raise ValueError("the model gives one score for each example: set the loss to bce_with_logits or mse")
-            if _is_ambiguous(prediction, target):
-                raise ValueError(
-                    f"either of the last two dimensions of the scores {tuple(prediction.shape)} could be the classes: "
-                    "if it is the last, return scores.transpose(1, 2), and otherwise give a loss of your own"
-                )
-            scores, classes = _as_classes(prediction, target)
-            try:
-                return (loss or F.cross_entropy)(scores, classes)
-            except IndexError as error:
-                raise IndexError(f"{error} The model scores {scores.shape[1]} classes, numbered from 0.") from None
+        if isinstance(prediction, Tensor):
+            return prediction
+        may_be_classes = not target.is_floating_point() and not isinstance(self.loss, _ELEMENTWISE_LOSSES)
+        return only_prediction(prediction, target, may_be_classes)
+
+    def _as_the_model_pairs(self, prediction: Tensor, calls: Sequence[ClassLoss]) -> tuple[Tensor, Tensor] | None:
+        """The scores and labels of the model's own loss. A language model scores each token against the next one."""
+        if len(calls) == 1:
+            scores, labels, ignored, _ = calls[0]
+            return scores, labels.masked_fill(labels == ignored, self._ignore_index)
+        if prediction.dim() == 3:
+            raise _bad_loss(
+                "would replace the model's own, which may shift the labels as a language model does: "
+                "leave it out, or give a function of (logits, labels) that pairs them"
+            )
+        return None
+
+    def _compare_classes(self, scores: Tensor, labels: Tensor) -> Outcome:
+        try:
+            if not self.is_standard or getattr(self.loss, "weight", None) is not None:
+                return self._watched(scores, labels)
+            loss = (self.loss or F.cross_entropy)(scores, labels)
+        except IndexError as error:
+            raise IndexError(f"{error} The model scores {scores.shape[1]} classes, numbered from 0.") from None
+        count = count_labels(labels, self._ignore_index) if self._reduction == "mean" else None
+        return Outcome(_scalar(loss), scores, labels, count)
+
+    def _compare_values(self, prediction: Tensor, target: Tensor) -> Outcome:
+        values = target
         if target.shape != prediction.shape:
             # PyTorch would broadcast (batch, 1) against (batch,), and quietly train on nonsense.
             if target.squeeze().shape != prediction.squeeze().shape:
                 raise ValueError(f"predictions have shape {tuple(prediction.shape)}, targets {tuple(target.shape)}")
-            target = target.reshape(prediction.shape)
-        return (loss or F.mse_loss)(prediction, target.to(torch.float32 if self.autocast else prediction.dtype))
+            values = target.reshape(prediction.shape)
+        loss = (self.loss or F.mse_loss)(prediction, values.to(torch.float32 if self.autocast else prediction.dtype))
+        return Outcome(_scalar(loss), prediction, target)
+
+    def _watched(self, prediction: Any, target: Any) -> Outcome:
+        assert self.loss is not None
+        with LossWatch(_has_token_labels(target)) as watch:
+            loss = self.loss(prediction, target)
+        return Outcome(_scalar(loss), prediction, target, watch.count, watch.class_losses)
 
 
-class _Signature:
-    """Which parts of a batch a module's `forward` takes."""
-
-    def __init__(self, module: nn.Module) -> None:
-        parameters = inspect.signature(module.forward).parameters.values()
-        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        self._names = {p.name for p in named}
-        self._required = sum(p.default is p.empty and p.kind is not p.KEYWORD_ONLY for p in named)
-        self._takes_any_name = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        dtypes = {parameter.dtype for parameter in module.parameters() if parameter.is_floating_point()}
-        self._dtype = dtypes.pop() if len(dtypes) == 1 else None
-
-    def cast(self, value: Any) -> Any:
-        """A floating-point input in the module's precision, if it has just one."""
-        differs = isinstance(value, Tensor) and value.dtype is not self._dtype and value.is_floating_point()
-        return value.to(self._dtype) if differs and self._dtype else value
-
-    def arrange(self, batch: Any) -> tuple[Any, dict[str, Any], Any, bool]:
-        """Positional and keyword arguments, the target, and whether the model is given the target too."""
-        if isinstance(batch, Tensor):
-            return (batch,), {}, None, True
-        if isinstance(batch, _SEQUENCES):
-            target = batch[-1] if len(batch) > 1 else None
-            if target is None or self._required == len(batch):
-                return batch, {}, target, True
-            if len(batch) == 2 and isinstance(batch[0], Mapping) and self._names.issuperset(batch[0]):
-                return (), dict(batch[0]), target, False
-            return batch[:-1], {}, target, False
-        key = next((key for key in TARGET_KEYS if key in batch), None)
-        target = None if key is None else batch[key]
-        inputs = {name: value for name, value in batch.items() if name != key}
-        if self._names.isdisjoint(inputs) and not self._takes_any_name:
-            inputs = {name: value for name, value in inputs.items() if not isinstance(value, list)} or inputs  # ids
-            if len(inputs) == 1:
-                return self.arrange([*inputs.values(), target] if key else [*inputs.values()])
-            return (batch,), {}, target, True
-        if not self._takes_any_name:
-            inputs = {name: value for name, value in inputs.items() if name in self._names}
-        if key is not None:
-            name = next((name for name in (key, *TARGET_KEYS) if name in self._names), None)
-            if name is None and not self._takes_any_name:
-                return (), inputs, target, False
-            inputs[name or key] = target
-        return (), inputs, target, True
+def _bad_loss(message: str) -> SpecError:
+    return SpecError([Problem("trainer.loss", message)])
 
 
-def _unpack(output: Any, may_hold_loss: bool) -> tuple[Tensor | None, Any]:
-    """A model's own loss, if any, and its prediction."""
-    if isinstance(output, Tensor):
-        return (output, None) if may_hold_loss and output.dim() == 0 else (None, output)
-    if isinstance(output, Mapping):
-        return output.get("loss"), output.get("logits", output)
-    if hasattr(output, "loss") or hasattr(output, "logits"):
-        return getattr(output, "loss", None), getattr(output, "logits", output)
-    if may_hold_loss and isinstance(output, _SEQUENCES) and isinstance(output[0], Tensor) and output[0].dim() == 0:
-        return output[0], output[1] if len(output) > 1 else None
-    return None, output
+def _has_token_labels(target: Any) -> bool:
+    """Whether an example has a class for each of its tokens or pixels."""
+    return isinstance(target, Tensor) and target.dim() > 1 and not target.is_floating_point()
+
+
+def _check_same_labels(labels: Tensor, models: Sequence[ClassLoss], users: Sequence[ClassLoss]) -> None:
+    """Refuse a user's loss that takes the labels as they are, where the model's own loss moves them along by one."""
+
+    def is_as_given(call: ClassLoss) -> bool:
+        is_view = _root(call.labels) is _root(labels)
+        return is_view and call.labels.numel() == labels.numel()
+
+    if len(models) != 1 or is_as_given(models[0]) or not any(map(is_as_given, users)):
+        return
+    own, ignored = models[0].labels.flatten(), models[0].ignore_index
+    if len(own) == labels.numel():
+        is_shifted = bool(((own != labels.flatten()) & (own != ignored)).any())
+    else:
+        is_shifted = len(own) == labels[:, 1:].numel() and torch.equal(own, labels[:, 1:].flatten())
+    if is_shifted:
+        raise _bad_loss(
+            "scores each token against its own label, but the model's own loss scores it against the next: "
+            "shift the labels in your loss, or use cross_entropy, which follows the model"
+        )
+
+
+def _root(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def _check_class_scores(scores: Tensor, target: Tensor) -> None:
+    if scores.shape[1:] == (1,):
+        raise ValueError("the model gives one score for each example: set the loss to bce_with_logits or mse")
+    if _is_ambiguous(scores, target):
+        raise ValueError(
+            f"either of the last two dimensions of the scores {tuple(scores.shape)} could be the classes: "
+            "if it is the last, return scores.transpose(1, 2), and otherwise give a loss of your own"
+        )
 
 
 def _is_ambiguous(scores: Tensor, target: Tensor) -> bool:

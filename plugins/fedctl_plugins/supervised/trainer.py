@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -13,7 +14,7 @@ from pydantic import Field
 from fedctl import Client, Component, FLModel, Kind, SpecError
 
 from .evaluation import score
-from .loop import client_module, least_batch, train_alone
+from .loop import least_batch, train_alone
 from .objective import Objective
 from .stacking.cohort import Stacker
 from .stacking.compiler import reason
@@ -22,6 +23,8 @@ from .turn import Recipe, Turn
 
 Count = Annotated[int, Field(gt=0)]
 _REMEMBERED_OVERRIDES = 256
+_CHUNK_EXAMPLES = 2500
+_MOST_NAMES_SHOWN = 8
 
 
 class Supervised:
@@ -40,12 +43,12 @@ class Supervised:
         local_keys: Patterns, such as `*.bn*`, for the tensors that each client keeps to itself.
         autocast: Compute in bfloat16 where PyTorch considers it safe.
         cohort: The most clients to train as one stacked model. 1 is the ordinary PyTorch loop.
+        output: Which of a model's several outputs is its prediction: a position from 0, a key or an attribute.
     """
 
     requires = ("model", "data")
     validate_by_building = True
     reads_overrides = True
-    evaluation_chunk = 2500
 
     def __init__(
         self,
@@ -61,6 +64,7 @@ class Supervised:
         local_keys: tuple[str, ...] = (),
         autocast: bool = False,
         cohort: Literal["auto"] | Count = "auto",
+        output: int | str | None = None,
     ) -> None:
         if epochs is not None and steps is not None:
             raise ValueError("give either `epochs` or `steps`, not both")
@@ -80,8 +84,9 @@ class Supervised:
             "clip_grad_norm": clip_grad_norm,
             "proximal_mu": proximal_mu,
             "autocast": autocast,
+            "output": output,
         }
-        objective = Objective(_callable(loss), autocast)
+        objective = Objective(_callable(loss), autocast, output)
         rates = _callable(schedule)
         self._recipe = Recipe(
             epochs or 1, steps, batch_size, shuffle, optimizer, objective, rates, clip_grad_norm, proximal_mu
@@ -89,11 +94,23 @@ class Supervised:
         self._overridden: dict[str, Recipe] = {}
         self._stacker: Stacker | None = None
         self._reported: set[str] = set()
+        self._has_reported_unreached = False
         self._least_batch = 1
+
+    @cached_property
+    def evaluation_chunk(self) -> int | None:
+        """The examples in one piece of the central test set: whole batches, so that the pieces change no batch.
+
+        A subclass with its own `evaluate` gets the whole set, as its metrics may not be means.
+        """
+        if type(self).evaluate is not Supervised.evaluate:
+            return None
+        batch_size = self._recipe.batch_size
+        return -(-_CHUNK_EXAMPLES // batch_size) * batch_size
 
     def prepare_job(self, model: FLModel, client: Client, shard_sizes: NDArray[np.int64]) -> dict[str, Any]:
         """Decide whether clients are stacked, and how many. Returns the resolved options."""
-        self._recipe.objective.move_to(client.device)
+        _adapt(self._recipe.objective, client)
         self._least_batch = least_batch(client, self._recipe)
         if self._cohort != 1:
             wanted = None if self._cohort == "auto" else self._cohort
@@ -108,6 +125,7 @@ class Supervised:
             else:
                 self.cohort_size = self._stacker.cohort_size
                 client.log(f"training up to {self.cohort_size} clients at once with the stacked step")
+                self._report_unreached(client, self._stacker.unreached)
         if self._stacker is None and not self._recipe.is_usual_sgd:
             # The first optimiser is slow to import. Here that is paid once, and not in every worker.
             self._recipe.optimizer.build([torch.zeros(1, 1, requires_grad=True)])
@@ -115,7 +133,7 @@ class Supervised:
 
     def train(self, model: FLModel, client: Client) -> FLModel:
         turn = self._turn(model, client)
-        return train_alone(turn) if isinstance(turn, Turn) else turn
+        return self._train_alone(turn) if isinstance(turn, Turn) else turn
 
     def train_cohort(self, models: Sequence[FLModel], clients: Sequence[Client]) -> list[FLModel | Exception]:
         """Each client's result, or the exception that `train` would have raised for it."""
@@ -137,10 +155,15 @@ class Supervised:
             if turn.client not in results:
                 try:
                     turn.client.reseed()
-                    results[turn.client] = train_alone(turn)
+                    results[turn.client] = self._train_alone(turn)
                 except Exception as error:
                     results[turn.client] = error
         return [results[client] for client in clients]
+
+    def _train_alone(self, turn: Turn) -> FLModel:
+        result, unreached = train_alone(turn)
+        self._report_unreached(turn.client, unreached)
+        return result
 
     def _train_stacked(self, stacker: Stacker, turns: list[Turn]) -> dict[Client, FLModel]:
         """The results of those turns that the stacked step could take."""
@@ -163,8 +186,8 @@ class Supervised:
         data = client.data if client.test_data is None else client.test_data
         if data is None or len(data) == 0:
             return FLModel(num_samples=0)
-        metrics = score(client_module(model.params, client), data, self._recipe_for(model, client), client.device)
-        return FLModel(metrics=metrics, num_samples=len(data))
+        recipe = self._recipe_for(model, client)
+        return score(client.module, data, recipe, client.device, partial(self._log_once, client))
 
     def _turn(self, model: FLModel, client: Client) -> Turn | FLModel:
         """The turn to take, or the result if there is nothing to train on."""
@@ -177,8 +200,12 @@ class Supervised:
         return FLModel(params=model.params, num_samples=0, extras=extras)
 
     def _recipe_for(self, model: FLModel, client: Client) -> Recipe:
-        if not (changes := model.meta.get("trainer")):
-            return self._recipe
+        changes = model.meta.get("trainer")
+        recipe = self._overridden_recipe(changes) if changes else self._recipe
+        _adapt(recipe.objective, client)
+        return recipe
+
+    def _overridden_recipe(self, changes: Any) -> Recipe:
         key = repr(changes)
         if key not in self._overridden:
             if len(self._overridden) >= _REMEMBERED_OVERRIDES:
@@ -187,7 +214,6 @@ class Supervised:
                 self._overridden[key] = self._override(changes)
             except ValueError as error:
                 raise ValueError(f"the task's meta['trainer'] is {changes!r}: {error}") from error
-            self._overridden[key].objective.move_to(client.device)
         return self._overridden[key]
 
     def _override(self, changes: Any) -> Recipe:
@@ -201,17 +227,35 @@ class Supervised:
             options.update(epochs=None, steps=None)
         changed = Component(Supervised, **options).override(changes)
         recipe: Recipe = changed.build()._recipe
-        same_objective = all(changed.options[name] is options[name] for name in ("loss", "autocast"))
+        same_objective = all(changed.options[name] is options[name] for name in ("loss", "autocast", "output"))
         return replace(recipe, objective=self._recipe.objective) if same_objective else recipe
 
     def _report(self, client: Client, error: Exception) -> None:
-        if (why := reason(error)) not in self._reported:
-            self._reported.add(why)
-            client.log(f"using the ordinary loop: {why}", "info" if self._cohort == "auto" else "warning")
+        level = "info" if self._cohort == "auto" else "warning"
+        self._log_once(client, f"using the ordinary loop: {reason(error)}", level)
+
+    def _report_unreached(self, client: Client, names: Sequence[str]) -> None:
+        """One warning is enough, although a model that branches may leave out other weights in other turns."""
+        if names and not self._has_reported_unreached:
+            self._has_reported_unreached = True
+            more = len(names) - _MOST_NAMES_SHOWN
+            shown = ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+            client.log(f"no gradient reaches {shown}: freeze what is not meant to be trained", "warning")
+
+    def _log_once(self, client: Client, message: str, level: str = "warning") -> None:
+        if message not in self._reported:
+            self._reported.add(message)
+            client.log(message, level)
+
+
+def _adapt(objective: Objective, client: Client) -> None:
+    """Tell an objective what is known only once the job runs."""
+    objective.move_to(client.device)
+    objective.guesses = client.job.edition == 1
 
 
 def _callable(component: Component | None) -> Any:
     """A class is built from its options. A function, such as `F.l1_loss`, is given them at each call."""
     if component is None:
         return None
-    return component.build() if inspect.isclass(component.target) else component.build
+    return component.build() if inspect.isclass(component.target) else partial(component.target, **component.options)

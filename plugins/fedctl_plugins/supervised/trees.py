@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
+
 _BRANCHING = (dict, list, tuple)
 
 
@@ -15,7 +18,12 @@ def leaves(tree: Any) -> list[Any]:
     return found
 
 
-def substitute(tree: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+def tensor_bytes(tree: Any) -> int:
+    """The size of the dense tensors among the leaves."""
+    return sum(leaf.nbytes for leaf in leaves(tree) if isinstance(leaf, Tensor) and leaf.layout is torch.strided)
+
+
+def substitute(tree: Any, kind: type | tuple[type, ...], function: Callable[[Any], Any]) -> Any:
     """Copy nested dicts, lists and tuples, with `function` applied to each leaf of type `kind`."""
     if not isinstance(tree, _BRANCHING):
         return function(tree) if isinstance(tree, kind) else tree

@@ -13,6 +13,7 @@ from fedctl import Client, Component, FLModel, Params, Role, Shard
 
 from .batches import draw_batches, pass_sizes
 from .objective import Objective
+from .pooling import Mean, reporting
 from .scaffold import Control
 from .schedules import Schedule
 
@@ -84,16 +85,20 @@ class Turn:
                 group["lr"] = group["lr"] * self.lr_factor
         return optimizer
 
-    def finish(self, params: Params, tensors: Mapping[str, Tensor], loss_sum: float) -> FLModel:
+    def finish(self, params: Params, tensors: Mapping[str, Tensor], loss: Mean) -> FLModel:
         """The result. `tensors` holds the trained values of at least the local keys."""
         if local := [name for name in local_names(params) if name in tensors]:
             self.client.state[_LOCAL_STATE] = {name: tensors[name].detach().clone() for name in local}
-        extras = {}
+        # The engine weighs clients by the size of their data, however many of their examples a turn visits.
+        count = loss.count * len(self.data) / sum(map(len, self.batches))
+        result = reporting({"train_loss": Mean(loss.value, count)}, len(self.data))
+        result.params = params
         if self.control is not None:
             options = self.recipe.optimizer_options
-            extras["control_delta"] = self.control.update(params, len(self.batches), options, self.lr_factor)
-        metrics = {"train_loss": loss_sum / sum(map(len, self.batches))}
-        return FLModel(params=params, num_samples=len(self.data), metrics=metrics, extras=extras)
+            result.extras["control_delta"] = self.control.update(params, len(self.batches), options, self.lr_factor)
+        if not count:
+            self.client.log("has no train_loss, since the loss ignores every label that it trained on", "warning")
+        return result
 
 
 def local_names(params: Params) -> list[str]:

@@ -15,7 +15,10 @@ from .streams import Stream
 aten = torch.ops.aten
 
 Step = Callable[[float, float], Tensor]
-"""`step(keep, scale)` sets each sink to `keep * sink + scale * gradient`, and returns the members' losses."""
+"""`step(keep, scale)` sets each sink to `keep * sink + scale * gradient`.
+
+It returns a row for each member: the mean loss of its batch, and how many things that is the mean of.
+"""
 
 
 # These take the same arguments as their operators, and are quicker to call.

@@ -1,22 +1,27 @@
 """Runs the turns of a cohort through the stacked step."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
 from itertools import groupby, pairwise
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedctl import Client, FLModel, Params
+from fedctl import Client, FLModel, Params, Shard
 
-from ..batches import load_batches
+from ..batches import READ_AHEAD_BYTES, load_batches
+from ..pooling import pool
+from ..trees import tensor_bytes
 from ..turn import Recipe, Turn, local_tensors
 from .codegen import Step
 from .compiler import Compiler
-from .cost import ShortBatches, check_size, stack_width, step_bytes
+from .cost import ShortBatches, largest_batches, largest_step, stack_width, step_bytes, too_large
+from .eligibility import check_module
 from .feed import Move, feed, runs_user_code
 from .graph import UnstackableError
 from .lookahead import LEAST_STEPS, WINDOW_ROWS
@@ -43,20 +48,25 @@ class Stacker:
         self._layout, self._objective = params.layout, recipe.objective
         self._short = ShortBatches(shard_sizes, recipe.batch_size)
         batch_size = min(recipe.batch_size, int(np.max(shard_sizes, initial=len(data))))
-        if cohort_size is None:
-            if self._short.unrecorded_share > _MOST_UNRECORDED_STEPS:
-                raise UnstackableError("many batches are short, and their sizes vary")
-            check_size(sum(tensor.nbytes for tensor in params.flats + params.fixed_flats), device)
-        [examples] = load_batches(data.dataset, [data.indices[:_TRIAL_EXAMPLES]], device)
-        self._compiler = Compiler(client.module, recipe.objective, examples, device)
-        nbytes = step_bytes(self._compiler.graph(batch_size))
-        if cohort_size is None:
-            check_size(nbytes, device)
+        check_module(client.module)
+        example_bytes = tensor_bytes(list(load_batches(data.dataset, [data.indices[:1]], device)))
+        batches_that_fit = largest_batches(device) // max(1, example_bytes * batch_size)
+        most_bytes = math.inf if cohort_size else largest_step(device)
+        if cohort_size is None and self._short.unrecorded_share > _MOST_UNRECORDED_STEPS:
+            raise UnstackableError("many batches are short, and their sizes vary")
+        if cohort_size is None and not batches_that_fit:
+            raise UnstackableError(too_large(example_bytes * batch_size))
+        if (model_bytes := tensor_bytes(params.flats + params.fixed_flats)) > most_bytes:
+            raise UnstackableError(too_large(model_bytes))
+        self._compiler = Compiler(client.module, recipe.objective, _trial_examples(data, batch_size, device), device)
+        nbytes = step_bytes(self._compiler.graph(batch_size, most_bytes))
+        self.unreached = self._compiler.unreached
         if is_plain_sgd(recipe) and batch_size * LEAST_STEPS <= WINDOW_ROWS:
             layer = self._compiler.input_layer(batch_size)
             nbytes = step_bytes(layer.graph) if layer else nbytes
         weight_bytes = sum(self._compiler.state[name].nbytes for name in self._compiler.trained)
         width = stack_width(nbytes + (1 + extra_copies(recipe)) * weight_bytes, device)
+        width = max(1, min(width, batches_that_fit))
         # A width of 1 still gains from the recorded step, but a cohort of 1 means the ordinary loop.
         self.cohort_size = cohort_size or max(2, width)
         self._width = min(width, self.cohort_size)
@@ -65,7 +75,7 @@ class Stacker:
             self._space = Workspace(self._compiler, self._layout, self._width)
         self._replayer = Replayer(device)
         self._streams = [Stream(device) for _ in range(self._width)]
-        self._steps: dict[tuple[str, int, int, int, int, bool], tuple[Step, list[Tensor], Tensor]] = {}
+        self._steps: dict[tuple[str, int, int, int, int, bool], tuple[Step, list[Tensor]]] = {}
 
     @cached_property
     def _space(self) -> Workspace:
@@ -111,18 +121,20 @@ class Stacker:
                 turn.client.reseed()
                 stream.capture()
 
-        space.losses.zero_()
-        fed = feed(turns, moves, [place for _, place, _ in steps], self._compiler, self._streams)
+        # For each step and member, the loss and its count. A step that a member does not take counts for nothing.
+        longest = max(len(turn.batches) for turn in turns)
+        losses = torch.zeros(longest, len(turns), 2, dtype=torch.float64, device=self._compiler.device)
+        fed = feed(turns, moves, [place for _, place in steps], self._compiler, self._streams)
         with torch.inference_mode():
-            for move, (step, _, loss_sums) in zip(fed, steps, strict=True):
+            for move, (step, _) in zip(fed, steps, strict=True):
+                number, start, stop = move.number, move.start, move.stop
                 ends = first if move is moves[0] else None, last if move is moves[-1] else None
                 with self._in_place(move, turns, results, *ends) if any(ends) else nullcontext():
-                    losses = updates[move.start].apply(step, move.start, move.stop, move.number)
-                loss_sums.add_(losses, alpha=self._objective.weight(move.batch_size))
+                    losses[number : number + move.steps, start:stop] = updates[start].apply(step, start, stop, number)
         while self._replayer.notes:
             turns[0].client.log(*self._replayer.notes.pop(0))
         trained = [space.unload(row, result, but=last) for row, result in enumerate(results)]
-        rows = zip(turns, trained, space.losses.tolist(), strict=False)
+        rows = zip(turns, trained, pool(*losses.unbind(2)), strict=True)
         return [turn.finish(*tensors, loss) for turn, tensors, loss in rows]
 
     def _input_weight(self, move: Move, members: int) -> str | None:
@@ -172,6 +184,7 @@ class Stacker:
         """Runs of moves of one shape, as windows of several steps wherever `lookahead` applies."""
         # Reading ahead would reorder the draws of the dataset and the model.
         may_read_ahead = not (self._compiler.draws_random_numbers and runs_user_code(turns))
+        may_read_ahead &= self._compiler.example_bytes * WINDOW_ROWS <= READ_AHEAD_BYTES
         for (start, stop, size), alike in groupby(moves, lambda move: move[1:4]):
             run = list(alike)
             windows = -(-len(run) // max(1, WINDOW_ROWS // size))
@@ -197,8 +210,8 @@ class Stacker:
     def _is_recorded(self, batch_size: int, recipe: Recipe) -> bool:
         return batch_size == recipe.batch_size or batch_size in self._short.recorded
 
-    def _step(self, move: Move, recipe: Recipe, sink: str) -> tuple[Step, list[Tensor], Tensor]:
-        """A move's step, where its examples go, and where its losses are summed."""
+    def _step(self, move: Move, recipe: Recipe, sink: str) -> tuple[Step, list[Tensor]]:
+        """A move's step, and where its examples go."""
         _, start, stop, size, steps = move
         is_recorded = self._is_recorded(size, recipe)
         key = sink, start, stop, size, steps, is_recorded
@@ -212,5 +225,12 @@ class Stacker:
             step = program(inputs, sinks, self._streams[start:stop])
             if is_recorded and not compiler.draws_random_numbers:  # a graph cannot follow each member's generator
                 step = self._replayer.wrap(step, state if sink == "weights" else state + sinks)
-            self._steps[key] = step, place, space.losses[start:stop]
+            self._steps[key] = step, place
         return self._steps[key]
+
+
+def _trial_examples(data: Shard, batch_size: int, device: torch.device) -> Any:
+    """One more than a batch, so that trials differ, and from all over the data, which may be sorted."""
+    count = min(batch_size + 1, _TRIAL_EXAMPLES, len(data))
+    [examples] = load_batches(data.dataset, [data.indices[np.arange(count) * len(data) // count]], device)
+    return examples

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..devices import free_bytes
-from .graph import Graph, UnstackableError
+from .graph import Graph
 
 _MIB = 1 << 20
 # Stacking saves the cost of calls. On a CPU that stops paying once a step's tensors leave the last-level cache.
@@ -17,6 +17,7 @@ _CPU_WIDTH, _CPU_BYTES = 10, 12 * _MIB
 _ACCELERATOR_WIDTH, _ACCELERATOR_PARTS = 128, 8
 # Even one client gains from a recorded step, but a larger step's proof takes seconds and several times its memory.
 _LARGEST_CPU_STEP = 128 * _MIB
+_LARGEST_CPU_BATCHES = 16 * _MIB  # a stacked step works on a copy of its examples
 _COMMON_SHARE = 0.25
 # A recording must be used a hundred times or so to repay its cost.
 _LEAST_RECORDED_SHARE, _LEAST_RECORDED_CLIENTS = 0.01, 4
@@ -25,7 +26,7 @@ _MOST_RECORDED_SIZES = 16
 
 def step_bytes(graph: Graph) -> int:
     """The memory that one client's step creates: activations and gradients."""
-    return sum(value.size * value.dtype.itemsize for call in graph.calls for value in call.creates)
+    return sum(value.nbytes for call in graph.calls for value in call.creates)
 
 
 def stack_width(nbytes: int, device: torch.device) -> int:
@@ -34,9 +35,18 @@ def stack_width(nbytes: int, device: torch.device) -> int:
     return max(1, min(widest, budget // max(1, nbytes)))
 
 
-def check_size(nbytes: int, device: torch.device) -> None:
-    if nbytes > (_LARGEST_CPU_STEP if device.type == "cpu" else 2 * _limits(device)[1]):
-        raise UnstackableError(f"a step works on {nbytes / _MIB:.0f} MiB or more, so stacking would not be faster")
+def largest_step(device: torch.device) -> int:
+    """The most bytes of weights, or of activations and gradients, at which one client's step gains from stacking."""
+    return _LARGEST_CPU_STEP if device.type == "cpu" else 2 * _limits(device)[1]
+
+
+def largest_batches(device: torch.device) -> int:
+    """The most bytes of examples that the members of a step may hold together."""
+    return _LARGEST_CPU_BATCHES if device.type == "cpu" else _limits(device)[1]
+
+
+def too_large(nbytes: int) -> str:
+    return f"a step works on {nbytes / _MIB:.0f} MiB or more, so stacking would not be faster"
 
 
 def _limits(device: torch.device) -> tuple[int, int]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..batches import load_batches, plain_tensors
+from ..batches import READ_AHEAD_BYTES, load_batches, plain_tensors
 from ..trees import leaves
 from ..turn import Turn
 from .compiler import Compiler
@@ -46,7 +46,9 @@ def feed(
     loaders = [load_batches(turn.data.dataset, turn.batches, compiler.device) for turn in turns]
     if runs_user_code(turns):
         # Changing generators is slow, but reading ahead would reorder the draws of the dataset and the model.
-        ahead = 1 if compiler.draws_random_numbers else _BATCHES_AHEAD
+        batch_bytes = compiler.example_bytes * max(move.batch_size for move in moves)
+        fitting = min(_BATCHES_AHEAD, 1 + READ_AHEAD_BYTES // batch_bytes)
+        ahead = 1 if compiler.draws_random_numbers else fitting
         loaders = [_drawing_from(stream, loader, ahead) for stream, loader in zip(streams, loaders, strict=False)]
     return _member_by_member(loaders, moves, places, form)
 

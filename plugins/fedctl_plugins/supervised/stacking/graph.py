@@ -29,6 +29,10 @@ class Value:
     def size(self) -> int:
         return prod(self.shape)
 
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
     def transposed(self) -> Self:
         return replace(self, shape=_swap_last(self.shape), stride=_swap_last(self.stride))
 

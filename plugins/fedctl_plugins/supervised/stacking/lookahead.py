@@ -48,7 +48,7 @@ class InputLayer:
             self._sources = self._targets = ()
 
     def windowed(self, program: Program) -> Program:
-        """From the program of `graph`, one whose batch holds the rows of several steps. It sums their losses."""
+        """From the program of `graph`, one whose batch holds the rows of several steps. It lists their losses."""
 
         def bind(inputs: Sequence[Tensor], sinks: Sequence[Tensor], streams: Sequence[Stream]) -> Step:
             weight, (size, outputs) = inputs[self.weight], self.graph.inputs[-1].shape
@@ -78,7 +78,7 @@ class InputLayer:
                 for source, target, own, rows in zip(sources, targets, changes.mT.contiguous(), members, strict=True):
                     # `keep` is 1 in training, and 0 in the trial that asks for the gradient alone.
                     torch.add(matrix_product(own, rows), source, alpha=keep, out=target)
-                return torch.stack(losses).sum(0)
+                return torch.stack(losses)
 
             return step
 

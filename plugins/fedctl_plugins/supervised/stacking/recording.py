@@ -3,6 +3,7 @@
 `make_fx` does a similar job, but is too slow to run for every shape and imports `torch._dynamo`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NoReturn
@@ -13,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..trees import leaves, substitute
+from .cost import too_large
 from .graph import Call, Graph, UnstackableError, Value
 
 aten = torch.ops.aten
@@ -37,12 +39,17 @@ _BUILD_FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor", "__getitem_
 
 
 class Recorder(TorchDispatchMode):
-    """While active, notes every operation as a function of `inputs`. Any other tensor is a constant."""
+    """While active, notes every operation as a function of `inputs`. Any other tensor is a constant.
 
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    It keeps every tensor that is made, so it gives up as soon as they take more than `most_bytes`.
+    """
+
+    def __init__(self, inputs: Sequence[Tensor], most_bytes: float = math.inf) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.member: int | None = None
         self.refusal: str | None = None
+        self._most_bytes = most_bytes
+        self._nbytes = 0
         self._calls: list[Call] = []
         self._constants: dict[Value, Tensor] = {}
         self._storages: dict[int, int] = {}
@@ -81,6 +88,9 @@ class Recorder(TorchDispatchMode):
         call = Call(op, noted_args, noted_kwargs, outputs, writes, self.member if is_random(op) else None)
         varies = is_random(op) or any(value.storage in self._varying for value in call.reads)
         self._check(call, varies)
+        self._nbytes += sum(value.nbytes for value in call.creates)
+        if self._nbytes > self._most_bytes:
+            self.refuse(too_large(self._nbytes))
         if varies:
             self._varying.update(value.storage for value in call.creates + writes)
         if torch.Tag.inplace_view in op.tags:

@@ -1,36 +1,22 @@
 """The private copy of the module that steps are recorded from, and the ordinary autograd they are checked against."""
 
 import copy
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from ..objective import Objective
+from ..objective import Objective, Outcome
 from ..trees import leaves, substitute
 from .graph import UnstackableError
+from .proof import Trial
 from .streams import Stream
 
-# A wrong step is wrong by its own size. These allow for rounding, and for the ReLUs and maxima that rounding flips,
-# which weigh most in the gradient of a small tensor.
-_TOLERANCE = 1e-2
-_GRADIENT_TOLERANCE = 5e-2
-_AUTOCAST_TOLERANCE = 0.15
-_NEGLIGIBLE_SHARE = 1e-2
-_NEGLIGIBLE_BUFFER = 1e-3
-
-
-class Trial(NamedTuple):
-    """What a forward and backward pass gave, and what it left in the buffers and the generators."""
-
-    loss: Tensor
-    gradients: Mapping[str, Tensor]
-    buffers: Mapping[str, Tensor]
-    stream: Stream
+_STEP_SHARE = 0.02  # how far a trial's step moves each weight, as a share of its size
 
 
 class Replica:
@@ -42,11 +28,9 @@ class Replica:
     def __init__(self, module: nn.Module, objective: Objective, examples: Any, device: torch.device) -> None:
         if not all(isinstance(leaf, Tensor) for leaf in leaves(examples)):
             raise UnstackableError("batches hold something other than tensors")
-        if any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules()):
-            raise UnstackableError("the state of a TorchScript module cannot be watched")
         _check_hooks(module)
         self.objective, self.examples, self.device = objective, examples, device
-        self.module = copy.deepcopy(module).train()
+        self.module = _copy_of(module)
         self.state, self.frozen = _own_tensors(self.module)
         self.parameters = {name: tensor for name, tensor in self.state.items() if tensor.requires_grad}
         if any(tensor.dtype not in (torch.float32, torch.float64) for tensor in self.parameters.values()):
@@ -55,18 +39,31 @@ class Replica:
         self._base = [_perturbed(tensor, generator) for tensor in self.state.values()]
 
     def differentiate(self, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
+        """A batch's loss, as in a `Trial`, and its gradients."""
         with torch.enable_grad():
-            loss = self.objective(self.module, batch, self.device).loss
+            outcome = self.objective(self.module, batch, self.device)
             # Given tensors, `grad` would suspend the recording's guard while the model's own backward code runs.
             edges = [get_gradient_edge(parameter) for parameter in self.parameters.values()]
-            gradients = torch.autograd.grad([get_gradient_edge(loss)], edges, allow_unused=True)
-        return loss.detach(), {name: g for name, g in zip(self.parameters, gradients, strict=True) if g is not None}
+            gradients = torch.autograd.grad([get_gradient_edge(outcome.loss)], edges, allow_unused=True)
+        named = zip(self.parameters, gradients, strict=True)
+        return self._loss_of(outcome, batch), {name: gradient for name, gradient in named if gradient is not None}
+
+    def _loss_of(self, outcome: Outcome, batch: Any) -> Tensor:
+        mean, count = self.objective.mean(outcome, len(leaves(batch)[0]))
+        if mean.itemsize < 4:  # half precision could not hold the count
+            mean = mean.float()
+        if not isinstance(count, Tensor):
+            count = torch.full((), count, dtype=mean.dtype, device=mean.device)
+        return torch.stack([mean, count.to(mean.dtype)])
 
     def load(self, variant: int, batch_size: int) -> Any:
         """Set the module and the generators to a variant, and return its batch."""
         self.vary([tensor.detach() for tensor in self.state.values()], variant)
-        Stream(self.device).seeded(variant).install_torch()
+        self.seed(variant)
         return self.batch(variant, batch_size)
+
+    def seed(self, variant: int) -> None:
+        Stream(self.device).seeded(variant).install_torch()
 
     def vary(self, state: Sequence[Tensor], variant: int) -> None:
         for position, (tensor, base) in enumerate(zip(state, self._base, strict=True)):
@@ -99,48 +96,60 @@ class Replica:
         buffers = {name: tensor.clone() for name, tensor in self.state.items() if name not in self.parameters}
         return Trial(loss, gradients, buffers, Stream(self.device).capture())
 
-    def trial_of(self, original: nn.Module, variant: int, batch_size: int) -> Trial:
-        """The trial on the job's own module, which it overwrites. Copying loses shared memory and layouts."""
-        batch, tensors = self.load(variant, batch_size), original.state_dict(keep_vars=True)
-        for name, tensor in self.state.items():
-            tensors[name].detach().copy_(tensor.detach())
-        if not all(torch.equal(tensors[name], parameter) for name, parameter in self.parameters.items()):
+    def trial_of(self, original: nn.Module, batch_size: int, steps: int) -> tuple[Trial, Any]:
+        """The trial of the job's own module after some steps of training, which overwrite its weights.
+
+        The copy is left where that trial began. Also returns the trial's batch.
+        """
+        tensors = original.state_dict(keep_vars=True)
+        own = [tensor.detach() for tensor in self.state.values()]
+        theirs = [tensors[name].detach() for name in self.state]
+        self.load(0, batch_size)
+        torch._foreach_copy_(theirs, own)
+        if not all(map(torch.equal, theirs[: len(self.parameters)], own)):
             raise UnstackableError("some of the model's parameters share their memory")
+        for step in range(steps):
+            for name, gradient in self._backward(original, tensors, self.batch(step, batch_size))[1].items():
+                _take_step(tensors[name].detach(), gradient)
+        torch._foreach_copy_(own, theirs)
+        self.seed(steps)
+        loss, gradients = self._backward(original, tensors, self.batch(steps, batch_size))
+        buffers = {name: tensors[name] for name in self.state if name not in self.parameters}
+        trial = Trial(loss, gradients, buffers, Stream(self.device).capture())
+        self.seed(steps)
+        return trial, self.batch(steps, batch_size)
+
+    def _backward(
+        self, module: nn.Module, tensors: Mapping[str, Tensor], batch: Any
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """As `differentiate`, but in the way of the ordinary loop."""
         with torch.enable_grad():
-            loss = self.objective(original.train(), batch, self.device).loss
-            loss.backward()
+            outcome = self.objective(module, batch, self.device)
+            outcome.loss.backward()
         gradients = {name: grad for name in self.parameters if (grad := tensors[name].grad) is not None}
-        original.zero_grad()
-        return Trial(loss.detach(), gradients, tensors, Stream(self.device).capture())
-
-    def compare(self, got: Trial, right: Trial) -> None:
-        check_trained(got.gradients, right.gradients)
-        least = _AUTOCAST_TOLERANCE if self.objective.autocast else _TOLERANCE
-        errors = {name: _norm(got.gradients[name] - gradient) for name, gradient in right.gradients.items()}
-        sizes = {name: _norm(gradient) for name, gradient in right.gradients.items()}
-        # A gradient that is zero in theory, such as that of a bias before a normalisation, is all rounding.
-        floor = _NEGLIGIBLE_SHARE * max(sizes.values())
-        agreements = {
-            "the random numbers it draws": got.stream.is_level_with(right.stream),
-            "the loss": _is_close(got.loss, right.loss, least, 0.0),
-            **{
-                f"the gradient of {name}": error <= max(least, _GRADIENT_TOLERANCE) * max(sizes[name], floor)
-                for name, error in errors.items()
-            },
-            "the gradients": math.hypot(*errors.values()) <= least * math.hypot(*sizes.values()),
-            **{
-                name: _is_close(got.buffers[name], right.buffers[name], least, _NEGLIGIBLE_BUFFER)
-                for name in self.state
-                if name not in self.parameters
-            },
-        }
-        if what := next((what for what, agrees in agreements.items() if not agrees), None):
-            raise UnstackableError(f"a trial step differs from the ordinary one in {what}")
+        module.zero_grad()
+        return self._loss_of(outcome, batch), gradients
 
 
-def check_trained(names: Iterable[str], expected: Iterable[str]) -> None:
-    if list(names) != list(expected):
-        raise UnstackableError("which parameters are trained differs from step to step")
+def _take_step(weight: Tensor, gradient: Tensor) -> None:
+    if length := float(torch.linalg.vector_norm(gradient)):
+        weight.add_(gradient, alpha=-_STEP_SHARE * float(torch.linalg.vector_norm(weight)) / max(length, 1e-30))
+
+
+def _copy_of(module: nn.Module) -> nn.Module:
+    """Refuses a module that keeps a view of its own tensors, since in a copy the view would stand still."""
+    copied: dict[int, Any] = {}
+    twin = copy.deepcopy(module, copied)
+    state = list(module.state_dict(keep_vars=True).values())
+    stored = set(map(id, state))
+    # `deepcopy` lists here all that it has copied.
+    others = [item for item in copied.get(id(copied), ()) if id(item) not in stored]
+    addresses = [item.data_ptr() for item in others if isinstance(item, Tensor) and item.layout is torch.strided]
+    addresses += [item.ctypes.data for item in others if isinstance(item, np.ndarray)]
+    for storage in (tensor.untyped_storage() for tensor in state if addresses):
+        if any(0 <= address - storage.data_ptr() < storage.nbytes() for address in addresses):
+            raise UnstackableError("the model keeps a view of one of its own tensors")
+    return twin
 
 
 def _check_hooks(module: nn.Module) -> None:
@@ -172,13 +181,3 @@ def _perturbed(tensor: Tensor, generator: torch.Generator) -> Tensor:
     if not tensor.any():
         return torch.randn(tensor.shape, generator=generator).mul_(0.02).to(tensor)
     return tensor.detach() * torch.empty(tensor.shape[-1:]).uniform_(0.8, 1.2, generator=generator).to(tensor)
-
-
-def _is_close(got: Tensor, right: Tensor, tolerance: float, floor: float) -> bool:
-    if torch.equal(got, right):
-        return True
-    return right.is_floating_point() and _norm(got - right) <= tolerance * max(_norm(right), floor)
-
-
-def _norm(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor.detach()))

@@ -19,7 +19,6 @@ class Workspace:
     def __init__(self, compiler: Compiler, layout: Layout, width: int) -> None:
         self._compiler, self._layout, self._width = compiler, layout, width
         self.state = {name: tensor.new_zeros(width, *tensor.shape) for name, tensor in compiler.state.items()}
-        self.losses = torch.zeros(width, dtype=torch.float32, device=compiler.device)
         slots = {name: slot for name, slot in layout.slots.items() if name not in layout.aliases}
         travelling = [name for name, slot in slots.items() if not slot.fixed]
         if slots.keys() != self.state.keys() | compiler.frozen.keys() or not self.state.keys() >= set(travelling):
