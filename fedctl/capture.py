@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from fedctl.checkpoint_format import Contents, StoredTask, refused_if_invalid
+from fedctl.client_config import PATH_NAME
 from fedctl.document import differences
 from fedctl.errors import JobError, Problem, SpecError
 from fedctl.exchange import Batch
@@ -26,10 +27,10 @@ if TYPE_CHECKING:
     from fedctl.session import Session
 
 _TASK_FIELDS = tuple(StoredTask.model_fields)
-_FIXED_SECTIONS = ("seed", "workflow", "model", "data")
+_FIXED_SECTIONS = ("edition", "seed", "workflow", "model", "data")
 _MAY_CHANGE = re.compile(
     r"workflow\.(num_rounds|memory_gc_rounds)|model\.weights"
-    r"|(model|data)\.(.*[._])?(path|dir|directory|folder|root|file|filename)s?(\..*)?"  # on another machine, say
+    rf"|(model|data)\.{PATH_NAME}(\..*)?"  # on another machine, say
 )
 
 
@@ -123,7 +124,8 @@ def capture(session: Session, document: Mapping[str, Any] | None) -> Capture:
 def check_same_job(checkpoint: Checkpoint, document: Mapping[str, Any]) -> None:
     """Refuse to carry a checkpoint over into a different job."""
     with refused_if_invalid(checkpoint.path):
-        changes = dict(differences(checkpoint.head.spec, _fixed_part(document)))
+        stored = {"edition": 1, **checkpoint.head.spec}  # release 0.1.0 wrote none
+        changes = dict(differences(stored, _fixed_part(document)))
     if changed := [path for path in changes if not _MAY_CHANGE.fullmatch(path)]:
         raise SpecError(Problem(path, f"cannot change on resume: it {changes[path]}") for path in changed)
     rounds, done = document["workflow"].get("num_rounds"), checkpoint.head.done[-1]

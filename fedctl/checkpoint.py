@@ -37,6 +37,7 @@ class Checkpointer:
     def __init__(self, directory: RunDirectory, every_seconds: float, executor: Executor, events: EventLog) -> None:
         self._directory, self._every, self._executor, self._events = directory, every_seconds, executor, events
         self._folder = CheckpointFolder(directory.path)
+        self.data_fingerprint: str | None = None  # kept only in checkpoints, which are their owner's alone
         self._writer: threading.Thread | None = None
         self._writing: Future[_Written] | None = None
         self._unwritten: Capture | None = None
@@ -108,7 +109,8 @@ class Checkpointer:
 
     def _write_checkpoint(self, capture: Capture, rounds: int) -> None:
         self._directory.sync_history()
-        self._folder.write(rounds, capture.to_value(), capture.states, capture.tasks_ended())
+        value = {**capture.to_value(), "data_fingerprint": self.data_fingerprint}
+        self._folder.write(rounds, value, capture.states, capture.tasks_ended())
         if self._written_states is not None:
             self._executor.checkpointed(self._written_states)
         self._written_states = capture.states if self._executor.wall_clock else None

@@ -50,6 +50,10 @@ class CheckpointFolder:
         """Newest first."""
         return sorted(filter(Path.is_file, self._path.glob(f"{_NUMBER}.safetensors")), reverse=True)
 
+    def numbers(self) -> list[int]:
+        """How many rounds each checkpoint follows, going by its name."""
+        return [int(path.stem) for path in self._files()]
+
     def write(self, rounds: int, value: Any, states: Mapping[int, bytes], versions: Mapping[int, int]) -> None:
         path = self._path / f"{rounds:012d}.safetensors"
         self._path.mkdir(mode=0o700, exist_ok=True)  # clients' states can tell as much as their data
@@ -92,7 +96,8 @@ class CheckpointFolder:
                 continue
             with refused_if_invalid(path):
                 contents = Decoder(from_storable(tensors))
-                head = Head.model_validate(contents.entries(Head.model_fields))
+                keys = Head.model_fields.keys() & dict(contents.document["value"]["dict"]).keys()
+                head = Head.model_validate(contents.entries(keys))
             if head.history_lines <= history_lines:
                 return Checkpoint(path, head, contents, states), faults
             faults.append(
@@ -101,7 +106,7 @@ class CheckpointFolder:
             )
             may_restart &= head.history_lines == history_lines + 1  # a job's end rewrites the last line
         if not may_restart:
-            raise SpecError("; ".join([*faults, f"repair that, or delete {self._path} to start from the beginning"]))
+            raise SpecError("; ".join([*faults, "repair that, or run its job.json anew in another directory"]))
         return None, faults
 
 

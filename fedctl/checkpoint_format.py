@@ -50,6 +50,7 @@ class Head(_Record):
     spec: dict[str, Any]
     history_lines: Annotated[int, Field(ge=1)]
     done: Annotated[list[_Count], Field(min_length=1)]
+    data_fingerprint: str | None = None
 
 
 class Contents(Head):

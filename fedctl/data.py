@@ -1,5 +1,7 @@
-"""Loads a job's datasets and shares them out among its clients."""
+"""Shares a job's datasets out among its clients."""
 
+import hashlib
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
@@ -7,13 +9,20 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import Subset, TensorDataset
 
 from fedctl.components import Component
 from fedctl.errors import Problem, SpecError
-from fedctl.participant import Shard, seed_generators
+from fedctl.fingerprint import checksums_of
+from fedctl.loading import agreed_options, load
+from fedctl.own_generators import with_seeded_generators
+from fedctl.participant import Shard
+from fedctl.population import ClientNames
+from fedctl.sharers import Override, sharers_among
+from fedctl.spec import MAX_CLIENTS
 from fedctl.workload import DataSource, Workload, derive_seed
 
+_DEFAULT_NAMES = ClientNames(MAX_CLIENTS)
 _DESCRIBED_CLIENTS = 100
 _DESCRIBED_CLASSES = 200
 
@@ -52,63 +61,44 @@ def iid(examples: Examples, clients: int, rng: np.random.Generator) -> NDArray[n
     return rng.permutation(len(examples)) % clients
 
 
-def whole(dataset: Any) -> Shard | None:
-    if dataset is None:
-        return None
-    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-        raise SpecError([Problem("data", f"expected a dataset with a length, but got a {type(dataset).__name__}")])
-    if type(dataset) is Subset and (outer := whole(dataset.dataset)) is not None:  # keeps a TensorDataset in sight
-        return Shard(outer.dataset, outer.indices[np.asarray(dataset.indices, dtype=np.int64)])
-    return Shard(dataset, np.arange(len(dataset), dtype=np.int64))
-
-
-def _is_split_in_two(loaded: Any) -> bool:
-    """What ``random_split`` returns, which could as well be two clients' data."""
-    match loaded:
-        case [Subset() as first, Subset() as second] if isinstance(loaded, list):
-            return first.dataset is second.dataset and len(first) != len(second)
-    return False
-
-
 class _Source:
     """One loader's datasets. Each of ``train`` and ``test`` is one dataset, or one for each client."""
 
-    def __init__(self, workload: Workload, source: DataSource, shared: bool, agreed: Mapping[Any, Any]) -> None:
-        loader, partition, self._holdout = source
+    def __init__(self, workload: Workload, source: DataSource, agreed: Mapping[Any, Any]) -> None:
         self._workload = workload
-        seed_generators(derive_seed(workload.seed, "data"), torch.device("cpu"))
-        options = agreed.get(loader.target, {})
-        loaded = loader.build(**{name: value for name, value in options.items() if loader.options.get(name) is None})
-        if _is_split_in_two(loaded):
-            message = "gave a list of two unequal parts of one dataset: return a tuple for (train, test), or a dict"
-            raise SpecError([Problem("data", f"{message} by client name")])
-        if isinstance(loaded, tuple) and len(loaded) == 2:
-            loaded = {"train": loaded[0], "test": loaded[1]}
-        elif not (isinstance(loaded, Mapping) and "train" in loaded):
-            loaded = {"train": loaded}
-        if unknown := loaded.keys() - {"train", "test", "resolved"}:
-            raise SpecError([Problem("data", f"gave {sorted(unknown)}, but only 'train' and 'test' would be used")])
-        if isinstance(loaded["train"], torch.Tensor | np.ndarray):
-            raise SpecError([Problem("data", "expected datasets, not arrays: wrap them in a TensorDataset")])
-        self.resolved: Mapping[str, Any] = loaded.get("resolved", {})
-        self._named = set(loaded["train"]) if isinstance(loaded["train"], Mapping) else None
-        self.train, self.test = self._arranged(loaded["train"]), self._arranged(loaded.get("test"))
+        self._loader = source.loader
+        self._holdout = source.holdout
+        self.train, self.test, self._named, self.resolved = load(workload, source.loader, agreed)
         if self._holdout:
             self.test = None
-        self._order: NDArray[np.int64] | None = None
-        if isinstance(self.train, list) and partition:
+        if isinstance(self.train, list) and source.partition:
             raise SpecError([Problem("data.partition", "this data is already divided among the clients")])
-        if isinstance(self.train, Shard) and (shared or partition):
-            rule, count, size = partition.build() if partition else iid, len(workload.names), len(self.train)
-            rng = np.random.default_rng(derive_seed(workload.seed, "partition"))
-            owners = np.asarray(rule(Examples(self.train), count, rng))
-            is_index = owners.shape == (size,) and owners.dtype.kind in "iu"
-            if not is_index or (size and not 0 <= owners.min() <= owners.max() < count):
-                raise SpecError([Problem("data.partition", "a partition must give each example a client's index")])
-            owners = owners.astype(np.int64, copy=False)
-            # A stable argsort, several times faster: each key holds its own position.
-            self._order = self.train.indices[np.sort(owners * size + np.arange(size)) % size]
-            self._bounds = np.concatenate([[0], np.bincount(owners, minlength=count).cumsum()])
+        # Once ``train`` is dealt: its positions, client by client, and where each client's begin.
+        self._order: NDArray[np.int64] | None = None
+        self._bounds = np.zeros(0, dtype=np.int64)
+
+    def deal(self, partition: Component | None) -> None:
+        """Share the training data out, unless it came divided."""
+        if not isinstance(self.train, Shard):
+            return
+        rule, count, size = partition.build() if partition else iid, len(self._workload.names), len(self.train)
+        rng = np.random.default_rng(derive_seed(self._workload.seed, "partition"))
+        owners = np.asarray(rule(Examples(self.train), count, rng))
+        is_index = owners.shape == (size,) and owners.dtype.kind in "iu"
+        if not is_index or (size and not 0 <= owners.min() <= owners.max() < count):
+            raise SpecError([Problem("data.partition", "a partition must give each example a client's index")])
+        owners = owners.astype(np.int64, copy=False)
+        # A stable argsort, several times faster: each key holds its own position.
+        self._order = np.sort(owners * size + np.arange(size)) % size
+        self._bounds = np.concatenate([[0], np.bincount(owners, minlength=count).cumsum()])
+
+    def deal_like(self, common: "_Source") -> None:
+        """Give each client the rows that it has in ``common``, of which this is another version."""
+        self._order, self._bounds = common._order, common._bounds
+        options = self._loader.options.items()
+        names_own_test = any("test" in name and value != common._loader.options.get(name) for name, value in options)
+        if isinstance(common.test, Shard) and not names_own_test:
+            self.test = None  # the central test set is no client's own
 
     def check_covers(self, clients: Iterable[int]) -> None:
         """Data that is divided by name must name each client that depends on it."""
@@ -118,19 +108,6 @@ class _Source:
         if missing := next((names[client] for client in clients if names[client] not in self._named), None):
             advice = "leave it out of clients.names, or give it an empty dataset"
             raise SpecError([Problem("data", f"there is no data for the client {missing!r}; {advice}")])
-
-    def _arranged(self, loaded: Any) -> Shard | list[Shard | None] | None:
-        names = self._workload.names
-        if isinstance(loaded, Mapping):
-            if strangers := [name for name in loaded if name not in names]:
-                message = f"there is data for {strangers[0]!r}, which is not a client; list it in clients.names"
-                raise SpecError([Problem("data", message)])
-            return [whole(loaded.get(name)) for name in names]
-        if isinstance(loaded, list) and loaded and all(isinstance(item, Dataset) for item in loaded):
-            if len(loaded) != len(names):
-                raise SpecError([Problem("data", f"gave a list of {len(loaded)} datasets for {len(names)} clients")])
-            return [whole(dataset) for dataset in loaded]
-        return whole(loaded)
 
     def sizes(self, held_out: bool = False) -> NDArray[np.int64]:
         """How many examples each client trains on, or holds out."""
@@ -150,27 +127,48 @@ class _Source:
             return self.train[client]
         if self.train is None or self._order is None:
             return self.train
-        return Shard(self.train.dataset, self._order[self._bounds[client] : self._bounds[client + 1]])
+        positions = self._order[self._bounds[client] : self._bounds[client + 1]]
+        return Shard(self.train.dataset, self.train.indices[positions])
 
     def of(self, client: int) -> tuple[Shard | None, Shard | None]:
         """A client's training data, and the test data that is its alone."""
         share = self._share_of(client)
         if share is None or not self._holdout:
             return share, self.test[client] if isinstance(self.test, list) else None
-        rng = np.random.default_rng(derive_seed(self._workload.seed, "holdout", client))
+        rng = np.random.default_rng(derive_seed(self._workload.seed, "holdout", self._holdout_key(client)))
         held = rng.permutation(len(share)) < self._held_out(len(share))
         return Shard(share.dataset, share.indices[~held]), Shard(share.dataset, share.indices[held])
+
+    def _holdout_key(self, client: int) -> int | str:
+        """It follows from the client's name, so that its held-out rows stay when the list of clients changes."""
+        if self._workload.edition == 1:
+            return client
+        name = str(self._workload.names[client])
+        usual_position = _DEFAULT_NAMES.find(name)
+        return name if usual_position is None else usual_position
 
     def test_clients(self) -> list[int]:
         if isinstance(self.test, list):
             return [client for client, shard in enumerate(self.test) if shard]
         return np.flatnonzero(self.sizes(held_out=True)).tolist() if self._holdout else []
 
+    def checksums(self) -> list[object]:
+        """Of the examples, and of who has which."""
+        train, test = (each if isinstance(each, list) else [each] for each in (self.train, self.test))
+        dealt = [] if self._order is None else [zlib.crc32(self._order.data), zlib.crc32(self._bounds.data)]
+        return [checksums_of(train), checksums_of(test), dealt, self._holdout]
 
-def _agreed(loaders: list[Component]) -> dict[Any, dict[str, Any]]:
-    """By loader, the options that its ``agree`` works out from all its sources together, such as a table's classes."""
-    targets: dict[Any, None] = dict.fromkeys(loader.target for loader in loaders if hasattr(loader.target, "agree"))
-    return {target: target.agree([each.options for each in loaders if each.target is target]) for target in targets}
+
+def _own_sources(workload: Workload, only: list[int] | None) -> dict[int, DataSource]:
+    """By client, the overrides that must be loaded to serve ``only`` these clients."""
+    names = workload.names
+    own = {index: source for name, source in workload.own_data.items() if (index := names.find(name)) is not None}
+    if only is None:
+        return own
+    undecided = {index for index, source in own.items() if source.takes_share is None}
+    are_judged_together = len(own) == len(names) and not undecided.isdisjoint(only)
+    needed = {*only, *undecided} if are_judged_together else set(only)
+    return {index: source for index, source in own.items() if index in needed}
 
 
 class FederatedData:
@@ -178,45 +176,78 @@ class FederatedData:
 
     def __init__(self, workload: Workload, only: list[int] | None = None) -> None:
         self._names = names = workload.names
-        own = {index: source for name, source in workload.own_data.items() if (index := names.find(name)) is not None}
-        needs_shared = only is None or not only or any(index not in own for index in only)
+        self._edition = workload.edition
+        self._readable: dict[int, Any] = {}  # by the id of a dataset, what clients read in its place
+        own = _own_sources(workload, only)
+        needs_shared = not only or any(index not in own or own[index].takes_share is not False for index in only)
         shared = workload.data if needs_shared else None
-        own = {index: source for index, source in own.items() if only is None or index in only}
-        agreed = _agreed([source.loader for source in (shared, *own.values()) if source]) if own else {}
-        self._shared = _Source(workload, shared, True, agreed) if shared else None
-        self._own = {index: _Source(workload, source, False, agreed) for index, source in own.items()}
-        if self._shared:
+        agreed = agreed_options([source.loader for source in (shared, *own.values()) if source]) if own else {}
+        self._shared = None
+        if shared:
+            self._shared = _Source(workload, shared, agreed)
+            self._shared.deal(shared.partition)
             self._shared.check_covers(i for i in (range(len(names)) if only is None else only) if i not in own)
-        for index, loaded in self._own.items():
+        self._own = {}
+        for index, source in own.items():
+            loaded = self._own[index] = _Source(workload, source, agreed)
             loaded.check_covers([index])
-        self.test = self._shared.test if self._shared and isinstance(self._shared.test, Shard) else None
+            if source.partition and source.takes_share is False:
+                loaded.deal(source.partition)
+        if self._shared and isinstance(self._shared.train, Shard):
+            overrides = [Override(index, own[index], loaded.train) for index, loaded in self._own.items()]
+            for index in sharers_among(overrides, self._shared.train, workload):
+                self._own[index].deal_like(self._shared)
         self.resolved = self._shared.resolved if self._shared else next(iter(agreed.values()), {})
+
+    @cached_property
+    def test(self) -> Shard | None:
+        """The central test set."""
+        return self._to_read(self._shared.test) if self._shared and isinstance(self._shared.test, Shard) else None
 
     def of(self, client: int) -> tuple[Shard | None, Shard | None]:
         """A client's training data, and its own test data."""
+        train, test = self._shards_of(client)
+        return self._to_read(train), self._to_read(test)
+
+    def _shards_of(self, client: int) -> tuple[Shard | None, Shard | None]:
         source = self._own.get(client, self._shared)
         if source is None:
             return None, None
         train, test = source.of(client)
         return train, source.test if source is not self._shared and isinstance(source.test, Shard) else test
 
+    def _to_read(self, shard: Shard | None) -> Shard | None:
+        """The same rows, with any generators of the dataset's own following the task's seed."""
+        if shard is None or self._edition == 1:
+            return shard
+        key = id(shard.dataset)
+        if key not in self._readable:
+            self._readable[key] = with_seeded_generators(shard.dataset)
+        return Shard(self._readable[key], shard.indices)
+
     def sizes(self) -> NDArray[np.int64] | None:
         if not self._shared and not self._own:
             return None
         sizes = self._shared.sizes() if self._shared else np.zeros(len(self._names), dtype=np.int64)
         for client in self._own:
-            sizes[client] = len(self.of(client)[0] or ())
+            sizes[client] = len(self._shards_of(client)[0] or ())
         return sizes
 
     def test_clients(self) -> Iterator[int]:
         sharing = set(self._shared.test_clients() if self._shared else ()) - self._own.keys()
-        return iter(sorted(sharing | {client for client in self._own if self.of(client)[1]}))
+        return iter(sorted(sharing | {client for client in self._own if self._shards_of(client)[1]}))
+
+    def fingerprint(self) -> str | None:
+        """A text that changes when the data that was loaded here does, wherever it lies. None if there is none."""
+        sources = [self._shared, *(self._own[client] for client in sorted(self._own))]
+        checksums = [source.checksums() for source in sources if source]
+        return hashlib.sha256(repr(checksums).encode()).hexdigest() if checksums else None
 
     def label_counts(self) -> dict[str, list[int]]:
         """For the first clients whose data is a TensorDataset with class labels."""
         counts = {}
         for client, name in enumerate(self._names[:_DESCRIBED_CLIENTS]):
-            shard = self.of(client)[0]
+            shard = self._shards_of(client)[0]
             if shard and type(shard.dataset) is TensorDataset and len(shard.dataset.tensors) > 1:
                 labels = shard.dataset.tensors[-1]
                 if labels.dtype is torch.int64 and labels.dim() == 1:

@@ -1,5 +1,6 @@
 """Turns whatever ended a job into the error that its caller gets."""
 
+import errno
 import traceback
 from collections.abc import Callable
 
@@ -7,6 +8,7 @@ from fedctl.errors import JobCancelledError, JobError, SpecError
 
 CRASHED = "the job failed:"  # begins the message of an error that nobody raised on purpose
 _ABOVE_USER_CODE = (__name__, "fedctl.jobrun")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Cancelled(BaseException):
@@ -27,10 +29,20 @@ def failure_of(step: Callable[[], object]) -> BaseException | None:
         release_frames(error)
         return error
     except (Exception, SystemExit) as error:
+        if message := no_room_message(error):
+            release_frames(error)
+            return JobError(message)
         return _crash(error)  # its frames stay whole, for a debugger
     except BaseException as error:  # the caller's own, such as KeyboardInterrupt: raised once the workers are gone
         return error
     return None
+
+
+def no_room_message(error: BaseException) -> str | None:
+    """What to say if this is a full disk, or a limit on files' sizes. Any line can meet one, so a traceback is no help."""
+    if not (isinstance(error, OSError) and error.errno in _NO_ROOM):
+        return None
+    return f"cannot write {error.filename or 'a file'}: {error.strerror}; make room, and try again"
 
 
 def _crash(error: BaseException) -> JobError:

@@ -115,6 +115,11 @@ def public_name(module_name: str) -> str:
     return module_name.partition(".")[2] if module_name.startswith(PREFIX) else module_name
 
 
+def is_built_in(target: object) -> bool:
+    """Whether a class or function comes with fedctl."""
+    return import_path(target).partition(":")[0].partition(".")[0] in _OWN_PACKAGES
+
+
 def import_path(target: object) -> str:
     """The ``module:attribute`` that names a class, function or module."""
     if isinstance(target, ModuleType):

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from fedctl.capture import capture, check_same_job, restore
 from fedctl.checkpoint_folder import Checkpoint, CheckpointFolder
-from fedctl.document import apply_settings, read_document
+from fedctl.document import apply_settings
 from fedctl.errors import JobCancelledError, JobError, Problem, SpecError
 from fedctl.events import EventLog
 from fedctl.executor import ExecutorContext
@@ -22,8 +22,12 @@ from fedctl.policy import Policy
 from fedctl.progress import GoalReached
 from fedctl.resolver import jsonable
 from fedctl.results import Result, summarise
+from fedctl.resuming import check_may_restart, check_same_data, edition_of
 from fedctl.rundir import RunDirectory, unsavable
 from fedctl.session import Session
+from fedctl.signatures import signature_of
+from fedctl.tasks import Setup
+from fedctl.workload import Workload
 
 
 class JobRun:
@@ -69,7 +73,7 @@ class JobRun:
         with contextlib.ExitStack() as undo, _refused_without_access(f"cannot resume {path}"):
             directory = RunDirectory.reopen(path)
             undo.callback(directory.close)
-            settings = {**_edition_of(directory.path), **(settings or {})}
+            settings = {**edition_of(directory.path), **(settings or {})}
             plan = make_plan(directory.path, settings, base=base, plugins=plugins, policy=policy)
             undo.callback(plan.close)
             if not plan.workflow.resumable:
@@ -78,8 +82,11 @@ class JobRun:
                     "so what it keeps between rounds may not be in a checkpoint"
                 )
             self = cls(plan, directory)
-            self._checkpoint, self._passed_over = CheckpointFolder(directory.path).newest(len(directory.history))
-            if self._checkpoint is not None:
+            folder = CheckpointFolder(directory.path)
+            self._checkpoint, self._passed_over = folder.newest(len(directory.history))
+            if self._checkpoint is None:
+                check_may_restart(directory.path, folder.numbers(), self._passed_over)
+            else:
                 check_same_job(self._checkpoint, plan.document)
             directory.drop_torn_event()
             undo.pop_all()
@@ -115,7 +122,8 @@ class JobRun:
             stack.enter_context(single_threaded())
             stack.enter_context(without_callers_modes())
             log_path = directory.path / "events.jsonl"
-            events = self.events = EventLog(log_path, self.label, plan.plugins, plan.workflow.confidential)
+            with _refused_without_access(f"cannot write {log_path}"):
+                events = self.events = EventLog(log_path, self.label, plan.plugins, plan.workflow.confidential)
             stack.callback(events.close)
             stack.callback(self._forget_session, events)
             failure = failure_of(lambda: self._run_interruptibly(events))
@@ -124,8 +132,7 @@ class JobRun:
                 failure = JobError(self._fault)
             failure = first_of(failure, failure_of(lambda: self._store(interrupted=failure is not None)))
             failure = first_of(failure, failure_of(lambda: plan.executor.close(completed=failure is None)))
-            with contextlib.suppress(*([OSError] if failure else [])):
-                self._summarise(events, failure)
+            failure = self._summarise(events, failure)
             if isinstance(failure, JobError):
                 failure.path = directory.path
             if failure is not None:
@@ -181,6 +188,8 @@ class JobRun:
 
     def _open_session(self, events: EventLog) -> Session:
         plan, path = self.plan, self.directory.path
+        if not plan.executor.wall_clock:  # real sites cannot reach it
+            _tell_trainers(plan.workload, path)
         context = ExecutorContext(
             plan.spec, plan.document, plan.workload, path, usable_cores(), self.core_share, events.emit,
             self._check_cancelled, [self.spare] if self.spare else [],
@@ -192,12 +201,17 @@ class JobRun:
                 context.spares.pop().close()
         if reason := unsavable(setup.params.layout):
             raise SpecError([Problem("model", f"could not be saved: {reason}")])
+        _check_setup(plan, setup)
+        if self._checkpoint is not None and not plan.spec.checkpoint.accept_changed_data:
+            check_same_data(path, self._checkpoint, setup)
         _write_resolved(plan, jsonable(setup.resolved))
         for level, message in setup.notes:
             events.emit("log", level=level, message=message)
         if setup.label_counts:
             events.emit("data_partitioned", level="debug", label_counts=setup.label_counts)
-        return Session(plan, context, setup, self.directory, events)
+        session = Session(plan, context, setup, self.directory, events)
+        session.progress.checkpointer.data_fingerprint = setup.data_fingerprint
+        return session
 
     def _store(self, interrupted: bool) -> None:
         if self._has_begun and (session := self._session) is not None:
@@ -207,12 +221,17 @@ class JobRun:
             finally:
                 session.progress.checkpointer.close(capture(session, None))
 
-    def _summarise(self, events: EventLog, failure: BaseException | None) -> None:
+    def _summarise(self, events: EventLog, failure: BaseException | None) -> BaseException | None:
+        """Record how the job ended. Returns its failure, which may be that this record could not be written."""
         summary = summarise(self.plan, self.directory.history, self._session, failure)
-        self.summary = {**summary, "elapsed": round(events.elapsed, 3)}
-        if self._has_begun or not (self.directory.path / "summary.json").exists():
-            self.directory.write_json("summary.json", self.summary)
-        events.emit("job_ended", **summary)
+        elapsed = round(events.elapsed, 3)
+        if self._has_begun or self._passed_over is None:
+            unwritten = failure_of(lambda: self.directory.write_json("summary.json", {**summary, "elapsed": elapsed}))
+            if unwritten and not failure:
+                failure = unwritten
+                summary = summarise(self.plan, self.directory.history, self._session, failure)
+        self.summary = {**summary, "elapsed": elapsed}
+        return first_of(failure, failure_of(lambda: events.emit("job_ended", **summary)))
 
     def _forget_session(self, events: EventLog) -> None:
         """Break the cycles, so that the models go now and not at the next collection."""
@@ -224,18 +243,27 @@ class JobRun:
         vars(events).pop("clock")
 
 
-def _edition_of(run: Path) -> dict[str, int]:
-    """The setting that keeps a stored run's results as they were. Release 0.1.0 wrote no edition."""
-    stored = read_document(run / "job.json")
-    return {"edition": 1} if isinstance(stored, dict) and "edition" not in stored else {}
-
-
 @contextlib.contextmanager
 def _refused_without_access(what: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise SpecError(f"{what}: {error}") from None
+
+
+def _tell_trainers(workload: Workload, run_directory: Path) -> None:
+    """Pass the run directory to each trainer that has a parameter for it."""
+    for trainer in (workload.trainer, *workload.own_trainers.values()):
+        if "engine_run_directory" in signature_of(trainer.target).options:
+            trainer.options["engine_run_directory"] = run_directory
+
+
+def _check_setup(plan: Plan, setup: Setup) -> None:
+    """Let each loader object to what only the loaded data and the built model can show."""
+    for source in filter(None, (plan.workload.data, *plan.workload.own_data.values())):
+        check = getattr(source.loader.target, "check_setup", None)
+        if check and (problems := list(check(source.loader.options, plan, setup))):
+            raise SpecError(problems)
 
 
 def _write_resolved(plan: Plan, resolved: dict[str, Any]) -> None:

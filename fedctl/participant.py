@@ -15,6 +15,7 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 from fedctl.spec import EDITION
 from fedctl.store import allocator_for
 from fedctl.values import decode_value, encode_value
+from fedctl.workload import derive_seed
 
 
 class Shard(Subset[Any]):
@@ -26,15 +27,16 @@ class Shard(Subset[Any]):
         self.dataset, self.indices = dataset, indices
 
     def __getitem__(self, index: Any) -> Any:
-        example = self.dataset[self.indices[index].tolist()]
-        # A view of the shared rows would let an in-place change reach whoever this worker serves next.
-        return tuple(tensor.clone() for tensor in example) if type(self.dataset) is TensorDataset else example
+        return _copy_of(self.dataset[self.indices[index].tolist()])
 
     def __getitems__(self, indices: list[int]) -> list[Any]:
+        if type(self.dataset) is TensorDataset:  # one copy of the batch is cheaper than one of each row
+            batch = Shard(self.dataset, self.indices[indices]).tensors
+            return list(zip(*(tensor.unbind() for tensor in batch), strict=True))
         chosen = self.indices[indices].tolist()
         if fetch_batch := getattr(self.dataset, "__getitems__", None):
-            return fetch_batch(chosen)  # type: ignore[no-any-return]
-        return [self.dataset[index] for index in chosen]
+            return _copy_of(fetch_batch(chosen))  # type: ignore[no-any-return]
+        return [_copy_of(self.dataset[index]) for index in chosen]
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -44,6 +46,17 @@ class Shard(Subset[Any]):
         return tuple(
             tensor.index_select(0, torch.from_numpy(self.indices).to(tensor.device)) for tensor in self.dataset.tensors
         )
+
+
+def _copy_of(example: Any) -> Any:
+    """A dataset may hand out its own rows, and an in-place change would reach whoever this worker serves next."""
+    if type(example) in (tuple, list):
+        return type(example)(map(_copy_of, example))
+    if type(example) is dict:
+        return {key: _copy_of(value) for key, value in example.items()}
+    if isinstance(example, np.ndarray):
+        return example.copy()
+    return example.clone() if hasattr(type(example), "clone") else example  # tensors, and graphs of them
 
 
 def seed_generators(seed: int, device: torch.device) -> None:
@@ -124,6 +137,14 @@ class Client:
     def reseed(self, seed: int | None = None) -> None:
         """Seed torch, NumPy and ``random``: by default, as at the start of this task."""
         seed_generators(self.seed if seed is None else seed, self.device)
+        if seed is not None and seed != self.seed and self.job.edition > 1:
+            # The engine's own seeds give NumPy only their upper half, in which 1 and 2 do not differ.
+            upper, lower = divmod(seed, 2**32)
+            np.random.seed([lower, upper] if upper else lower)
+
+    def reseed_for(self, *purpose: object) -> None:
+        """Seed the same generators from the job's seed and a purpose, and so alike in every task."""
+        seed_generators(derive_seed(self.job.seed, *purpose), self.device)
 
     def log(self, message: str, level: str = "info") -> None:
         """Add a line to the job's events."""

@@ -11,12 +11,13 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field, ValidationError
 
+from fedctl.client_config import TAKES_SHARE, ignored_sections, own_source
 from fedctl.controller import ModelController
 from fedctl.document import apply_settings, copied, join, merged, read_document
 from fedctl.errors import Problem, Problems, SpecError, suggestion
 from fedctl.executor import Executor
 from fedctl.goals import goal_problems
-from fedctl.jobcode import JobCode, import_path
+from fedctl.jobcode import JobCode, import_path, is_built_in
 from fedctl.policy import Policy
 from fedctl.population import ClientNames, FixedDelay
 from fedctl.registry import Registry
@@ -113,7 +114,7 @@ class _Planner:
         try:
             spec = JobSpec.model_validate(self.written)
         except ValidationError as error:
-            self.problems.extend(problems_of(error))
+            self.problems.extend(problems_of(error, self.written))
         self.problems.extend(goal_problems(spec) if spec else ())
         plugins = self._plugins(host_plugins)
         workflow = self._part("workflow", "workflow") if "workflow" in self.written else None
@@ -127,6 +128,8 @@ class _Planner:
         sampler = self._built(self._part("sampler", "clients.sampler", "uniform"), "clients.sampler")
         if self.problems or not (spec and workflow and workload):
             raise SpecError(self.problems)
+        if spec.edition > 1:
+            self._check_client_config(workload, [controller, delay, offline, sampler, *plugins])
         document, workload.needs_params = self._document(spec), controller.needs_params
         gc_rounds, failures = workflow.engine_options["memory_gc_rounds"], self.resolver.import_failures
         plan = Plan(
@@ -139,9 +142,16 @@ class _Planner:
             raise SpecError(self.problems)
         return plan
 
+    def _check_client_config(self, workload: Workload, built: list[Any]) -> None:
+        components = [workload.trainer, *workload.own_trainers.values(), *workload.filters]
+        readers = [*(each.target for each in components), *(type(each) for each in built if each is not None)]
+        is_read = any(not is_built_in(reader) or getattr(reader, "names_code", False) for reader in readers)
+        self.problems.extend(ignored_sections(workload.config, self.documents, self.resolver.registry, is_read))
+
     def _document(self, spec: JobSpec) -> dict[str, Any]:
         document = spec.model_dump(exclude={"clients": {"config"}})
         document["clients"]["config"] = spec.clients.config
+        document["checkpoint"]["accept_changed_data"] = False  # it holds for one command, so job.json must not keep it
         apply_settings(document, {**self.documents, "base": str(self.code.base)})
         return dict(jsonable(document))
 
@@ -189,7 +199,8 @@ class _Planner:
         for path, plugin in listed.items():
             self._include(plugin, path, self.resolver.registry.origin_of(parts[path].document["type"]))
         # pluggy calls the last one first, and the host must be able to overrule a job.
-        return [*listed.values(), *host_plugins]
+        unique = {id(plugin): plugin for plugin in reversed([*listed.values(), *host_plugins])}
+        return list(reversed(unique.values()))
 
     def _include(self, plugin: object, path: str, origin: str) -> None:
         try:
@@ -207,7 +218,7 @@ class _Planner:
         try:
             (_DELAYS if isinstance(written, list) else _DELAY).validate(written)
         except ValidationError as error:
-            self.problems.extend(option_problems(error, path))
+            self.problems.extend(option_problems(error, written, path))
         return FixedDelay(written)
 
     def _workload(self, spec: JobSpec | None, data_is_here: bool) -> Workload | None:
@@ -234,6 +245,9 @@ class _Planner:
         evaluator = self.resolver.resolve("trainer", "supervised", "trainer") if model and (data or own_data) else None
         if not (spec and self.names and trainer):
             return None
+        sources = {name: DataSource(part.component, **part.engine_options) for name, part in own_data.items()}
+        if spec.edition > 1:
+            sources = self._own_sources(own_data, data, config, bool(everyone_has_own))
         return Workload(
             code=self.code,
             name=spec.name,
@@ -243,13 +257,25 @@ class _Planner:
             model=model.component if model else None,
             weights=model.engine_options["weights"] if model else None,
             data=DataSource(data.component, **data.engine_options) if data else None,
-            own_data={name: DataSource(part.component, **part.engine_options) for name, part in own_data.items()},
+            own_data=sources,
             trainer=trainer.component,
             own_trainers={name: part.component for name, part in trainers.items()},
             evaluator=evaluator.component if evaluator else None,
             filters=[part.component for part in filters.values()],
             edition=spec.edition,
         )
+
+    def _own_sources(
+        self, own: dict[str, Resolved], common: Resolved | None, config: Mapping[str, Any], everyone_has_own: bool
+    ) -> dict[str, DataSource]:
+        sources = {}
+        for name, part in own.items():
+            path = join("clients.config", name, "data")
+            try:
+                sources[name] = own_source(config[name]["data"], part, common, everyone_has_own, path)
+            except SpecError as error:
+                self.problems.extend(problem for problem in error.errors if problem not in self.problems)
+        return sources
 
     def _client_config(self) -> dict[str, dict[str, Any]]:
         written = self.clients.get("config")
@@ -264,7 +290,11 @@ class _Planner:
     def _overrides(self, kind: str, config: Mapping[str, Any], default: Any = None) -> dict[str, Resolved]:
         shared, parts = self.written.get(kind, default), {}
         for name, settings in config.items():
-            path = join("clients.config", name, kind)
-            if kind in settings and (part := self.resolver.resolve(kind, merged(shared, settings[kind]), path)):
+            if kind not in settings:
+                continue
+            changes = settings[kind]
+            if kind == "data" and isinstance(changes, dict):
+                changes = {key: value for key, value in changes.items() if key != TAKES_SHARE}
+            if part := self.resolver.resolve(kind, merged(shared, changes), join("clients.config", name, kind)):
                 parts[name] = part
         return parts

@@ -25,12 +25,12 @@ from fedctl.jobcode import JobCode, import_path
 from fedctl.policy import Policy
 from fedctl.registry import Registry
 from fedctl.signatures import REQUIRED, Option, is_json, signature_of
-from fedctl.spec import describe
 from fedctl.traversal import holds_path, map_paths, texts_in, types_in
+from fedctl.validation import describe, details_by_place
 
 PYTHON_OBJECT = "$python"
 # Arguments that the engine passes, and so are not options.
-SUPPLIED = {"optimizer": {"params"}}
+SUPPLIED = {"optimizer": {"params"}, "trainer": {"engine_run_directory"}}
 # How many arguments a component of these kinds is called with. A plain function that takes them needs no building.
 CALL_ARGUMENTS = {"loss": 2, "schedule": 2, "partition": 3, "staleness": 1, "delay": 2, "sampler": 3}
 _CALLED_BY_TRAINER = ("loss", "schedule")
@@ -213,7 +213,7 @@ class Resolver:
             elif holds_path(option.default):  # any other is left to the callable: a copy of a sentinel is none
                 values[name] = map_paths(option.default, lambda found: self._located(found, option, chosen=False))
         except ValidationError as error:
-            self.problems.extend(option_problems(error, path))
+            self.problems.extend(option_problems(error, value, path))
         except (ValueError, OSError, RuntimeError) as error:  # the last two: an overlong path, a loop of links
             self.problems.append(Problem(path, str(error)))
         else:
@@ -265,13 +265,7 @@ def _unmarked(value: Any) -> Any:
     return value[PYTHON_OBJECT] if isinstance(value, dict) and value.keys() == {PYTHON_OBJECT} else value
 
 
-def option_problems(error: ValidationError, path: str) -> list[Problem]:
-    """One problem for each place, though pydantic reports each member of a union."""
-    messages: dict[str, str] = {}
-    for detail in error.errors(include_url=False):
-        keys = detail["loc"][1:]
-        field = keys[-1:] if detail["type"] in ("missing", "extra_forbidden", "unexpected_keyword_argument") else ()
-        messages.setdefault(
-            join(path, *(key for key in keys if isinstance(key, int) or key in field)), describe(detail)
-        )
-    return [Problem(*item) for item in messages.items()]
+def option_problems(error: ValidationError, value: Any, path: str) -> list[Problem]:
+    """Those of the option at ``path``, which ``Option.validate`` checked as the one item of a list."""
+    places = details_by_place(error, [value])
+    return [Problem(join(path, *place[1:]), describe(details)) for place, details in places.items()]

@@ -7,10 +7,11 @@ import json
 import mmap
 import os
 import re
+import secrets
 import shutil
 import time
 import urllib.parse
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -36,17 +37,38 @@ def _sync(path: Path) -> None:
 
 
 def write_atomically(path: Path, write: Callable[[Path], T]) -> T:
-    """Whatever happens, ``path`` holds its old content or the whole new one."""
-    staging = path.parent / _STAGING
-    staging.mkdir(parents=True, exist_ok=True)
-    try:
+    """Whatever happens, ``path`` holds its old content or the whole new one. Writers may share a folder."""
+    with _staging_in(path.parent) as staging:
         written = write(staging / path.name)
         _sync(staging / path.name)
         (staging / path.name).replace(path)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
     _sync(path.parent)
     return written
+
+
+@contextlib.contextmanager
+def _staging_in(folder: Path) -> Iterator[Path]:
+    """A place for one writer. Each holds a shared lock on the folder, so whoever is alone there can clear up."""
+    folder.mkdir(parents=True, exist_ok=True)
+    staging = folder / _STAGING / secrets.token_hex(8)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        _clear_if_alone(descriptor, staging.parent)  # what a killed writer left may be the room that this one needs
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        staging.mkdir(parents=True)
+        yield staging
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+        _clear_if_alone(descriptor, staging.parent)
+        os.close(descriptor)
+
+
+def _clear_if_alone(descriptor: int, stagings: Path) -> None:
+    fcntl.flock(descriptor, fcntl.LOCK_UN)
+    with contextlib.suppress(BlockingIOError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        shutil.rmtree(stagings, ignore_errors=True)
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # a child that was forked meanwhile would keep it
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:

@@ -18,6 +18,7 @@ from fedctl.model import FLModel
 from fedctl.params import Params
 from fedctl.participant import Client, JobInfo, Shard, seed_generators
 from fedctl.personal import has_local_tensors, hide_local_tensors, keep_local_tensors, personal_params
+from fedctl.spec import EDITION
 from fedctl.store import Allocator, allocator_for
 from fedctl.tasks import BUILD_MODEL, FINISH, SCORE, Outcome, Setup, Task
 from fedctl.updates import BadUpdateError, checked_result, size_of
@@ -109,7 +110,10 @@ class Runtime:
     def _build_model(self, name: str | None) -> Params:
         module = build_module(self.workload, name)
         weights = self.workload.weights if name is None else None
-        params = initial_params(module, weights, getattr(self._trainers.get(None), "local_keys", ()), self.allocator)
+        local_keys = getattr(self._trainers.get(None), "local_keys", ())
+        # A real site keeps all of a tied local tensor to itself, whichever edition its server names.
+        edition = EDITION if self._only else self.workload.edition
+        params = initial_params(module, weights, local_keys, self.allocator, edition)
         if name is None and (params.nbytes < _KEEP_MODULE_BELOW or hasattr(self._trainers.get(None), "prepare_job")):
             self._workspace = Workspace(module, self.device)
         return params

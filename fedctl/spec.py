@@ -13,6 +13,7 @@ from fedctl.components import Kind
 from fedctl.document import copied, join, read_document
 from fedctl.errors import Problem, Problems, SpecError, suggestion
 from fedctl.jobcode import import_path
+from fedctl.validation import describe, details_by_place
 
 FORMAT_VERSION = 1
 EDITION = 2
@@ -166,7 +167,7 @@ class JobSpec(Section):
             try:
                 super().__init__(**sections)
             except ValidationError as error:
-                raise SpecError(problems_of(error)) from None
+                raise SpecError(problems_of(error, sections)) from None
 
         __init__.__pydantic_base_init__ = True  # or pydantic would call it when validating, and wrap the error
 
@@ -185,7 +186,7 @@ class JobSpec(Section):
         try:
             spec = cls.model_validate(document)
         except ValidationError as error:
-            problems.extend(problems_of(error))
+            problems.extend(problems_of(error, document))
         if problems:
             raise SpecError(problems)
         spec.base = str((Path(path).parent / (spec.base or "")).resolve())
@@ -224,31 +225,19 @@ _SECTIONS: dict[tuple[Any, ...], type[Section]] = {
     (): JobSpec,
     ("clients",): ClientsSpec,
     ("evaluate",): EvaluateSpec,
+    ("evaluate", "best"): BestSpec,
     ("stop",): StopSpec,
     ("checkpoint",): CheckpointSpec,
 }
 
 
-def problems_of(error: ValidationError) -> Iterator[Problem]:
-    for detail in error.errors(include_url=False):
-        location, message = detail["loc"], describe(detail)
-        if detail["type"] == "extra_forbidden" and location[:-1] in _SECTIONS:
-            known = _SECTIONS[location[:-1]].model_fields.keys() - {"json_schema"}
-            message = f"unknown key{suggestion(str(location[-1]), known)}"
-        elif detail["type"] == "model_type" and location == ("clients",):
+def problems_of(error: ValidationError, written: Any) -> Iterator[Problem]:
+    """Those of a job, as it was ``written``."""
+    for place, details in details_by_place(error, written).items():
+        kind, message = details[0]["type"], describe(details)
+        if kind == "extra_forbidden" and place[:-1] in _SECTIONS:
+            known = _SECTIONS[place[:-1]].model_fields.keys() - {"json_schema"}
+            message = f"unknown key{suggestion(str(place[-1]), known)}"
+        elif kind == "model_type" and place == ("clients",):
             message += '; write {"count": 3} or {"names": ["a", "b"]}'
-        yield Problem(join("", *(key for key in location if key not in ("str", "BestSpec"))), message)
-
-
-def describe(detail: Any) -> str:
-    """One of pydantic's errors, in the terms of a job file."""
-    if detail["type"] == "missing":
-        return "this is required"
-    if detail["type"] == "value_error":
-        return str(detail["ctx"]["error"])
-    if detail["type"] == "needs_python_object":
-        return "is annotated with a class that JSON cannot hold; take a name or a number there, or pass it from Python"
-    if detail["type"] == "too_long":
-        return f"has {detail['ctx']['actual_length']} entries, but the limit is {detail['ctx']['max_length']}"
-    expected = "should be an object" if detail["type"] == "model_type" else detail["msg"].removeprefix("Input ")
-    return f"{expected}, but is {json.dumps(detail['input'], default=repr, skipkeys=True)[:60]}"
+        yield Problem(join("", *place), message)

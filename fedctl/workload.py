@@ -12,9 +12,16 @@ from fedctl.spec import EDITION
 
 
 class DataSource(NamedTuple):
+    """A loader, and what becomes of its examples.
+
+    ``takes_share`` is for one client's source. It is true if that is the job's common data with other options, of
+    which the client keeps its share, and None if only the loaded data can tell.
+    """
+
     loader: Component
     partition: Component | None = None
     holdout: float = 0.0
+    takes_share: bool | None = False
 
 
 @dataclass

@@ -9,6 +9,7 @@ import typer
 
 from fedctl.cli import inspecting, running, starting
 from fedctl.errors import JobCancelledError, JobError, SpecError
+from fedctl.failures import no_room_message
 
 FAILED, BAD_SPEC, INTERRUPTED = 1, 2, 130
 
@@ -54,6 +55,11 @@ def main() -> None:
         sys.exit(INTERRUPTED)
     except JobError as error:
         typer.echo(f"error: {error}", err=True)
+        sys.exit(FAILED)
+    except OSError as error:
+        if (message := no_room_message(error)) is None:
+            raise
+        typer.echo(f"error: {message}", err=True)
         sys.exit(FAILED)
     finally:
         gc.freeze()  # spares the exit a last collection over all of torch's objects

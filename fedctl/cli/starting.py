@@ -1,5 +1,6 @@
 """``fedctl init``."""
 
+import contextlib
 import importlib.resources
 import importlib.util
 import json
@@ -85,7 +86,7 @@ def _plugin_files(name: str, catalogue: "Catalogue") -> dict[str, str]:
 
 
 def write_new_files(directory: Path, files: Mapping[str, str]) -> None:
-    """Writes none of them if any exists."""
+    """Writes none of them if any exists, and leaves none if one cannot be written, so that the command can be repeated."""
     if existing := [str(directory / name) for name in files if (directory / name).exists()]:
         raise SpecError(f"will not overwrite {', '.join(existing)}")
     try:
@@ -93,4 +94,7 @@ def write_new_files(directory: Path, files: Mapping[str, str]) -> None:
             (directory / name).parent.mkdir(parents=True, exist_ok=True)
             (directory / name).write_text(text, encoding="utf-8")
     except OSError as error:
+        for name in files:
+            with contextlib.suppress(OSError):
+                (directory / name).unlink()
         raise SpecError(f"cannot write to {directory}: {error.strerror}") from None

@@ -15,10 +15,22 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 
 def server_step(params: Params, delta: Params, state: dict[str, Any], optimizer: Any = None) -> Params:
     """The model after ``delta``. ``state`` keeps it in float32, since half precision would round small steps away."""
-    wide: Params = state.get("model") or params.widened()
+    wide = _with_kept_digits(params, state.get("model"))
     wide = optimizer.step(wide, delta, state.setdefault("optimizer", {})) if optimizer else wide + delta
     state["model"] = wide
     return wide.narrowed()
+
+
+def _with_kept_digits(params: Params, kept: Params | None) -> Params:
+    """``params`` in float32, with the digits that the last step rounded off, wherever the caller has changed nothing."""
+    wide = params.widened()
+    if kept is None or kept.layout != params.layout:
+        return wide
+    for group, (given, exact) in enumerate(zip(params.flats, kept.flats, strict=True)):
+        if given.dtype != exact.dtype:
+            target = wide.writable_flats()[group]
+            torch.where(exact.to(given.dtype) == given, exact, target, out=target)
+    return wide
 
 
 class ServerOptimizer(ABC):

@@ -7,6 +7,7 @@ import operator
 import re
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,10 @@ import torch
 from pydantic.json_schema import SkipJsonSchema
 from torch import Tensor
 
-from fedctl import Client, FLModel, JobCode, derive_seed
+from fedctl import Client, FLModel, JobCode
 
 from .flower_context import Scalar, context_of, import_flower, store_state
+from .folders import ClientFolders
 from .residents import Residents
 
 
@@ -44,6 +46,7 @@ class Flower:
         config: dict[str, Scalar] | None = None,
         run_config: dict[str, Scalar] | None = None,
         node_config: dict[str, Scalar] | None = None,
+        engine_run_directory: Path | None = None,
     ) -> None:
         if isinstance(client, str) and not re.fullmatch(r"[\w.]+:[\w.]+", client):
             raise ValueError(f"client must be module:attribute, such as client_app:client_fn, but is {client!r}")
@@ -52,12 +55,14 @@ class Flower:
         self._client_fn: Callable[..., Any] | None = None
         self._own_imports: dict[int, Any] = {}
         self._kept: Residents[tuple[Any, Any]] = Residents("the Flower client", lambda _: None)
+        self._folders = ClientFolders(engine_run_directory)
 
     def run_task(self, name: str, model: FLModel, client: Client) -> FLModel:
         if name not in ("train", "evaluate", "validate", "submit_model"):
             raise ValueError(f"a Flower client can train, evaluate and submit_model, but the task is {name!r}")
-        with contextlib.chdir(client.job.folder):
+        with contextlib.chdir(client.job.folder):  # several clients may share the import
             build = functools.partial(self._build, self._target(client), client)
+        with self._folders.entered(client):
             params = model.params or _initial_params(build, client)
             client.reseed()
             if self._client_fn:
@@ -71,6 +76,7 @@ class Flower:
 
     def finish(self, client: Client) -> None:
         self._kept.drop(client)
+        self._folders.tidy(client)
 
     def _target(self, client: Client) -> Any:
         """A `client_fn` is imported once, as in Flower's simulator, and anything else once for each client."""
@@ -82,7 +88,7 @@ class Flower:
             module, _, attribute = target.partition(":")
             code = JobCode(client.job.folder)
             weakref.finalize(self, code.close)
-            client.reseed(derive_seed(client.job.seed, "flower"))
+            client.reseed_for("flower")
             target = operator.attrgetter(attribute)(code.module(module))
         if inspect.isroutine(target) or isinstance(target, functools.partial):
             self._client_fn = target
@@ -116,7 +122,7 @@ class Flower:
 
 def _initial_params(build: Callable[[], tuple[Any, Any]], client: Client) -> dict[str, Tensor]:
     """For a job with no model. Each client builds it under the same seed, so that all start from one point."""
-    client.reseed(derive_seed(client.job.seed, "model", None))
+    client.reseed_for("model", None)
     if not (arrays := build()[0].get_parameters({})):
         raise ValueError("the job has no model, and the client's get_parameters gave no arrays")
     return {f"array{i}": torch.tensor(array) for i, array in enumerate(arrays)}

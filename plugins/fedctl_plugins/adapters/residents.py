@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from fedctl import Client, derive_seed
+from fedctl import Client
 
 T = TypeVar("T")
 _MARK = "_resident"  # in client.state, which outlives the process
@@ -28,7 +28,7 @@ class Residents(Generic[T]):
         if client.index not in self._live:
             if client.state.get(_MARK):
                 client.log(f"{self._what} starts afresh, since its process was lost: its variables are new", "warning")
-            client.reseed(derive_seed(client.job.seed, "resident", client.index))
+            client.reseed_for("resident", client.index)
             self._live[client.index] = build()
         turns = self._turns[client.index]
         if client.seed in turns:

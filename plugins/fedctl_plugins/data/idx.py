@@ -41,7 +41,8 @@ def _split(folder: Path, split: str) -> TensorDataset | None:
     images, labels = _read(image_file, 3), _read(label_file, 1)
     if len(images) != len(labels):
         raise refusal(f"{image_file} has {len(images)} images, but {label_file.name} has {len(labels)} labels")
-    return TensorDataset(images.unsqueeze(1).float().div_(255), labels.long())
+    pixels = np.divide(images.numpy(), 255, dtype=np.float32)  # in one pass, where torch would take two
+    return TensorDataset(torch.from_numpy(pixels).unsqueeze(1), labels.long())
 
 
 def _find(folder: Path, stem: str) -> Path | None:

@@ -17,6 +17,7 @@ from fedctl import SpecError
 from fedctl_plugins.data.classes import BadCellError, Class, TextColumn, infer_classes
 from fedctl_plugins.data.csv_sheet import Dialect
 from fedctl_plugins.data.opening import open_sheet
+from fedctl_plugins.data.regression import check_setup
 from fedctl_plugins.data.sources import ByClient, Files, by_client, for_engine, refusal, rows_by_value
 
 Classes = Annotated[list[Class], Field(min_length=1)]
@@ -74,7 +75,7 @@ def agree(sources: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return _work_out([_Source(options) for options in everyone])
 
 
-vars(table).update(agree=agree, required_at_sites=_AGREED)
+vars(table).update(agree=agree, check_setup=check_setup, required_at_sites=_AGREED)
 
 
 @dataclass
