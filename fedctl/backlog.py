@@ -20,7 +20,7 @@ class Queued:
 
 
 class Backlog:
-    """For executors. A cohort always runs whole, since its shape decides its members' bits."""
+    """For executors. A cohort runs whole, since its shape decides its members' bits, unless it must be isolated."""
 
     def __init__(self) -> None:
         self._heap: list[tuple[float, int, Queued]] = []
@@ -66,11 +66,24 @@ class Backlog:
                 taken.append(queued)
         return taken
 
-    def retry(self, interrupted: list[Queued], worker: Hashable = None) -> list[Outcome]:
-        """Queue a lost worker's cohorts again. Returns the outcomes of those that have lost too many."""
+    def isolate(self, interrupted: list[Queued], error: str, worker: Hashable = None) -> list[Outcome]:
+        """One of these tasks ruined its worker with ``error``. A lone task fails, and several run again one by one."""
+        self._release_clients(worker)
+        tasks = [(queued.priority, task) for queued in interrupted for task in queued.cohort]
+        if len(tasks) == 1:
+            return [Outcome(task.id, error=error) for _, task in tasks]
+        for priority, task in tasks:
+            self._push(Queued(priority, next(self._numbers), [task], attempts=1))
+        return []
+
+    def _release_clients(self, worker: Hashable) -> None:
         self._homes = {client: home for client, home in self._homes.items() if home != worker}
         for entry in self._reserved.pop(worker, ()):
             heapq.heappush(self._heap, entry)
+
+    def retry(self, interrupted: list[Queued], worker: Hashable = None) -> list[Outcome]:
+        """Queue a lost worker's cohorts again. Returns the outcomes of those that have lost too many."""
+        self._release_clients(worker)
         hopeless = []
         for queued in interrupted:
             queued.attempts += 1

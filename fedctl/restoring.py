@@ -199,7 +199,7 @@ def _remove_hooks(tensor: Tensor, but: set[int]) -> None:
 def _value_keeper(tensor: Tensor) -> Callable[[], None]:
     """A function that gives a tensor its present value again."""
     saved = None
-    if tensor.nbytes >= _LARGE_TENSOR:
+    if tensor.nbytes >= _LARGE_TENSOR and tensor.is_cpu:  # some CUDA kernels write through a lazy clone
         with contextlib.suppress(RuntimeError):  # memory that is not torch's own
             saved = torch._lazy_clone(tensor)  # takes no memory until somebody writes to the tensor
     value = tensor.clone() if saved is None else saved

@@ -21,7 +21,7 @@ from fedctl.personal import has_local_tensors, hide_local_tensors, keep_local_te
 from fedctl.spec import EDITION
 from fedctl.store import Allocator, allocator_for
 from fedctl.tasks import BUILD_MODEL, FINISH, SCORE, Outcome, Setup, Task
-from fedctl.updates import BadUpdateError, checked_result, size_of
+from fedctl.updates import BadUpdateError, checked_result, map_tensors, size_of
 from fedctl.workload import Workload, derive_seed
 from fedctl.workspace import Workspace, build_module, initial_params
 
@@ -176,6 +176,14 @@ class Runtime:
         for outcome in outcomes if notes else ():  # on each, since any of them may be let go unread
             outcome.notes[:0] = notes
         return outcomes
+
+    def place(self, model: FLModel) -> None:
+        """Move each ``Params`` of a task that came from another machine, those in its extras too, to this device."""
+
+        def placed(value: Any) -> Any:
+            return value.placed(self.allocator) if isinstance(value, Params) else value
+
+        model.params, model.extras = placed(model.params), map_tensors(model.extras, placed)
 
     def finish(self, client: int) -> Outcome:
         """For a real site, once the job is complete. In a simulation the scheduler sends this task itself."""

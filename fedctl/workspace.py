@@ -165,7 +165,7 @@ class Workspace:
         is_same, is_unwritten = self._fixed_version == params.fixed_version, torch._C._is_cow_tensor  # type: ignore[attr-defined]
         for tensor, slot in [pair for pair in self._fixed if not (is_same and is_unwritten(pair[0]))]:
             tensor.copy_(slot.view(params.fixed_flats))
-            if slot.role is Role.FROZEN:
+            if slot.role is Role.FROZEN and tensor.is_cpu:  # some CUDA kernels write without clearing the mark
                 # Marks the memory copy-on-write. Any write clears that, even one through .data, which _version misses.
                 with contextlib.suppress(RuntimeError):  # memory that is not torch's own is copied each time
                     torch._lazy_clone(tensor)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fedctl.backlog import Queued
 from fedctl.local.arena import Address
 from fedctl.local.channel import HostChannel
-from fedctl.local.window import Station
+from fedctl.local.window import DeviceLostError, Station
 from fedctl.store import Store
 from fedctl.tasks import Outcome
 
@@ -65,10 +65,12 @@ class WorkerHandle:
                 self.channel.connection.send_bytes(content)
 
     def receive(self) -> tuple[list[Outcome], float | None]:
-        """The oldest request's outcomes, and the seconds that each cohort took. Raises if the worker has died."""
+        """The oldest request's outcomes, and the seconds that each cohort took. Raises if the worker is lost."""
         self.channel.lent = self.requests[0].lent if self.requests else {}
         self.channel.given.clear()
-        outcomes, seconds = self.channel.receive()
+        if isinstance(reply := self.channel.receive(), DeviceLostError):
+            raise reply
+        outcomes, seconds = reply
         request, self.channel.lent = self.requests.popleft(), {}
         for size, blocks in self.channel.given.items():
             self._owed[size] += blocks

@@ -17,7 +17,7 @@ from fedctl.local.arena import Arena
 from fedctl.local.channel import HostChannel
 from fedctl.local.handle import WorkerHandle
 from fedctl.local.process import EXIT_SECONDS, WorkerProcess, hang_up, kill_group
-from fedctl.local.window import HostWindow, Station
+from fedctl.local.window import DeviceLostError, HostWindow, Station
 from fedctl.shipping import ship
 from fedctl.tasks import Outcome, Setup
 
@@ -144,7 +144,11 @@ class Pool:
         try:
             message: Any = worker.receive() if worker.ready else worker.channel.receive()
         except (EOFError, OSError):
-            return self._bury(worker)
+            self._replace(worker, "died")
+            return self.backlog.retry(worker.unfinished(), worker)
+        except DeviceLostError as error:
+            self._replace(worker, "lost its device to a failed kernel")
+            return self.backlog.isolate(worker.unfinished(), str(error), worker)
         if not worker.ready:
             self._greet(worker, *message)
             return []
@@ -168,7 +172,7 @@ class Pool:
             self._idle.append(worker)
         self._replenish()
 
-    def _bury(self, worker: WorkerHandle) -> list[Outcome]:
+    def _replace(self, worker: WorkerHandle, cause: str) -> None:
         self._forget(worker)
         worker.channel.close()
         if worker.pid is not None:
@@ -176,9 +180,8 @@ class Pool:
         self._failed_starts += not worker.ready
         if self._failed_starts >= MAX_ATTEMPTS * self.size:
             raise JobError("workers keep dying while they load the job: a crash, an exit, or too little memory")
-        self.context.emit("worker_lost", level="warning", message=f"worker {worker.pid} died; starting another")
+        self.context.emit("worker_lost", level="warning", message=f"worker {worker.pid} {cause}; starting another")
         self._replenish()
-        return self.backlog.retry(worker.unfinished(), worker)
 
     def cleanup_memory(self) -> None:
         for worker in self._workers:

@@ -26,6 +26,10 @@ class Station(NamedTuple):
     ipc: bool
 
 
+class DeviceLostError(Exception):
+    """A worker's report that a kernel failed, after which its process cannot use the device again."""
+
+
 class _Windowed(Channel):
     """Requests and replies alternate, so they take turns with one window."""
 
@@ -120,7 +124,10 @@ class WorkerWindow(_Windowed, WorkerChannel):
     def __init__(self, connection: Connection, arena: Arena, station: Station) -> None:
         super().__init__(connection, arena)
         self._open(station.device)
-        self._uses_ipc = station.ipc and station.device.type == "cuda"
+        # Only torch's own allocator can share its memory.
+        self._uses_ipc = (
+            station.ipc and station.device.type == "cuda" and torch.cuda.get_allocator_backend() == "native"
+        )
         self._previous: dict[int, Store] = {}
         if station.device.type == "cuda":
             torch.cuda.set_device(station.device)

@@ -23,10 +23,11 @@ from fedctl.errors import JobError, SpecError
 from fedctl.local.arena import Arena
 from fedctl.local.channel import WorkerChannel
 from fedctl.local.process import kill_group
-from fedctl.local.window import WorkerWindow
+from fedctl.local.window import DeviceLostError, WorkerWindow
 from fedctl.memory import cleanup_memory, keep_freed_memory
 from fedctl.runtime import Runtime, describe_error
 from fedctl.shipping import unship
+from fedctl.tasks import Outcome
 
 _GRACE_SECONDS = 1.0
 _LARGE_MODEL = 64 << 20
@@ -101,7 +102,19 @@ def _answer(channel: WorkerChannel, runtime: Runtime) -> bytes:
         channel.arena.trim()
     start = time.perf_counter()
     outcomes = [outcome for cohort in cohorts for outcome in runtime.run(cohort)]
-    return channel.encode((outcomes, time.perf_counter() - start))
+    return channel.encode(_device_loss(runtime.device, outcomes) or (outcomes, time.perf_counter() - start))
+
+
+def _device_loss(device: torch.device, outcomes: list[Outcome]) -> DeviceLostError | None:
+    """Wait for the device. CUDA reports a failed kernel late, so none of the outcomes can be trusted after one."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        first_error = next((outcome.error for outcome in outcomes if outcome.error), str(error))
+        hint = "A CUDA kernel failed, often for a label or an index out of range. On the CPU the error names the line."
+        return DeviceLostError(f"{first_error}\n{hint}")
+    return None
 
 
 def _fork_on_request(channel: WorkerChannel, children: list[int]) -> WorkerChannel:

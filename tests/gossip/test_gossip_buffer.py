@@ -101,8 +101,9 @@ def test_threads_that_pause_and_die_never_hang_or_read_a_torn_message(seed, devi
     deaths = {rank: plan.randrange(1, 40) for rank in plan.sample(range(size), plan.randint(0, 3))}
 
     def learner(rank):
-        chance, model, mixes = random.Random(seed * 10 + rank), filled(rank, length, device), 0
+        chance, mixes = random.Random(seed * 10 + rank), 0
         with torch.cuda.stream(torch.cuda.Stream()) if device == "cuda" else contextlib.nullcontext():
+            model = filled(rank, length, device)  # on this stream, or its first fill could land late
             for step in range(40 + rank):
                 if step == deaths.get(rank):
                     raise ZeroDivisionError

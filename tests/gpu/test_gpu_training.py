@@ -11,7 +11,6 @@ from torch.utils.data import TensorDataset
 import fedctl
 from deployment import Deployment
 from fedctl import FLModel
-from fedctl_plugins.supervised.trainer import Supervised
 from support import cli, digits_job, events, job, needs_cuda, on_each_device, trainer, write_job
 
 
@@ -148,19 +147,6 @@ def test_the_executor_works_under_each_of_torchs_allocators(allocator):
     assert finished.returncode == 0, finished.stderr
     expected = dict(fedctl.run(digits_job()).model.params)
     torch.testing.assert_close(safetensors.torch.load_file("run/model.safetensors"), expected, atol=1e-4, rtol=0)
-
-
-@needs_cuda
-def test_the_local_executor_forks_its_workers_although_a_gpu_is_visible():
-    class Parent(Supervised):
-        def train_cohort(self, models, clients):
-            results = super().train_cohort(models, clients)
-            for result in results:
-                result.metrics["is_forked"] = float(os.getppid() != host)
-            return results
-
-    host = os.getpid()
-    assert fedctl.run(digits_job(workers=2, trainer=Parent, data="digits")).metrics["is_forked"] == 1
 
 
 @needs_cuda

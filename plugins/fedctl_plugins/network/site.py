@@ -185,8 +185,7 @@ class Site:
         try:
             model = reader.read(header, messages)
             next(messages, None)
-            if model.params is not None:
-                model.params = model.params.placed(self._runtime.allocator)
+            self._runtime.place(model)
         except (grpc.RpcError, EOFError):
             raise
         except Exception as error:

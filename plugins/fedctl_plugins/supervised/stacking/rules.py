@@ -137,8 +137,9 @@ def _batch_norm_backward(members: int, grad: Tensor, x: Tensor, *rest: Any) -> A
 @_rule(aten.native_group_norm.default)
 def _group_norm(members: int, x: Tensor, weight: Any, bias: Any, *options: Any) -> Any:
     batch, channels, area, groups, eps = options
+    x = _as_channels(x, last=x.is_cpu)  # the CUDA kernel takes contiguous input only
     results = aten.native_group_norm(
-        _as_channels(x), _join(weight), _join(bias), batch, channels * members, area, groups * members, eps
+        x, _join(weight), _join(bias), batch, channels * members, area, groups * members, eps
     )
     return substitute(results, Tensor, partial(_from_channels, members))
 
@@ -146,7 +147,7 @@ def _group_norm(members: int, x: Tensor, weight: Any, bias: Any, *options: Any) 
 @_rule(aten.native_group_norm_backward.default)
 def _group_norm_backward(members: int, grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, *options: Any) -> Any:
     weight, batch, channels, area, groups, mask = options
-    tensors = [_as_channels(tensor) for tensor in (grad, x, mean, rstd)]
+    tensors = [_as_channels(tensor, last=x.is_cpu) for tensor in (grad, x, mean, rstd)]
     # The channels-last kernel crashes unless it is asked for the input's gradient.
     gradients = aten.native_group_norm_backward(
         *tensors, _join(weight), batch, channels * members, area, groups * members, [True, *mask[1:]]
