@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fedctl
-from support import digits_job, job, timeless, workflow
+from support import digits_job, events, job, timeless, workflow
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("flwr") is None, reason="needs the flower extra")
 
@@ -148,6 +148,22 @@ def test_evaluate_gets_the_config_and_the_tasks_meta():
     results = []
     fedctl.run(job(workflow=workflow(run), trainer=flower("Counting", config={"a": 0.5})))
     assert [(result.metrics, result.num_samples) for result in results] == [({"loss": 3, "accuracy": 0.75}, 7)]
+
+
+@pytest.mark.parametrize("edition", [1, 2])  # a site takes its edition from the server
+@pytest.mark.parametrize(
+    ("meta", "accuracy"), [({"a": 9}, 3), ({"a": 9, "trainer": None}, 3), ({"a": 9, "trainer": {"a": 5}}, 7)]
+)
+def test_only_the_tasks_overrides_change_the_jobs_config(meta, accuracy, edition):
+    def run(self):
+        model = fedctl.FLModel(params={"w": [1.0]}, meta=meta)
+        results.extend(self.send_model_and_wait("evaluate", model, ["site-1"]))
+
+    results = []
+    trainer = flower("Counting", config={"a": 1, "b": 2})
+    fedctl.run(job(workflow=workflow(run), trainer=trainer, edition=edition), "run")
+    assert results[0].metrics["accuracy"] == accuracy
+    assert any("meta['a'] cannot change" in event["message"] for event in events("run", "log"))
 
 
 def test_the_jobs_own_test_set_is_scored_without_the_client():
