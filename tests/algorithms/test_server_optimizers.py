@@ -6,7 +6,7 @@ from algorithms_kit import assert_resumes_exactly, mixed_job, replay
 
 import fedctl
 from fedctl import Params
-from fedctl_plugins.server_optimizers import Adagrad, Adam, Yogi
+from fedctl_plugins.server_optimizers import Adagrad, Adam, Momentum, Yogi, server_step
 from support import assert_matches, digits_job, vector_cases
 
 NAMES = ["momentum", "adagrad", "adam", "yogi"]
@@ -65,3 +65,25 @@ def test_moments_resume_exactly(name):
     workflow = {"type": "fedavg", "num_rounds": 4, "num_clients": 3, "server_optimizer": name}
     _, replayed = assert_resumes_exactly(digits_job(workflow=workflow))
     assert len(replayed) == 2
+
+
+def one_weight(value, dtype):
+    return Params({"w": torch.tensor([value], dtype=dtype)})
+
+
+@pytest.mark.parametrize("optimizer", [None, Momentum(momentum=0.0)], ids=["plain", "momentum"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_a_server_step_starts_from_the_params_that_it_is_given(dtype, optimizer):
+    state, delta = {}, one_weight(1, dtype) - one_weight(0, dtype)
+    for start in (0, 10, 3):
+        given = one_weight(start, dtype)
+        assert server_step(given, delta, state, optimizer)["w"].item() == start + 1
+        assert given["w"].item() == start
+
+
+def test_steps_too_small_for_half_precision_still_add_up():
+    state, params = {}, one_weight(1, torch.bfloat16)
+    delta = one_weight(2**-10, torch.bfloat16) - one_weight(0, torch.bfloat16)
+    for _ in range(64):
+        params = server_step(params, delta, state)
+    assert params["w"].item() == 1 + 2**-4

@@ -274,3 +274,11 @@ def test_without_workers_a_job_has_a_workers_folder_and_dtype(hosts, jobs, reque
     assert (weight.dtype, len(weight)) == (jobs, 3)
     assert torch.get_default_dtype() is hosts
     assert path.exists()
+
+
+@pytest.mark.parametrize("cohort", [1.0, "1", 0])
+def test_an_option_with_several_forms_names_each_of_them(cohort):
+    [message] = problems(digits_job(trainer={"type": "supervised", "cohort": cohort})).values()
+    assert ("greater than" if cohort == 0 else "integer") in message
+    assert "'auto'" in message
+    assert message.endswith(f"but is {json.dumps(cohort)}")
