@@ -61,6 +61,8 @@ if TYPE_CHECKING:
     from fedctl.participant import Client as Client
     from fedctl.participant import Shard as Shard
     from fedctl.personal import has_local_tensors as has_local_tensors
+    from fedctl.personal import local_tensors as local_tensors
+    from fedctl.personal import store_local_tensors as store_local_tensors
     from fedctl.plan import Plan as Plan
     from fedctl.plan import make_plan as make_plan
     from fedctl.policy import Policy as Policy
@@ -128,7 +130,7 @@ _MODULES = {
     "model": "FLModel ParamsType",
     "params": "Params",
     "participant": "Client Shard",
-    "personal": "has_local_tensors",
+    "personal": "has_local_tensors local_tensors store_local_tensors",
     "plan": "Plan make_plan",
     "policy": "Policy",
     "population": "ClientInfo Population Roster",

@@ -27,6 +27,24 @@ def local_names(layout: Layout) -> list[str]:
     return [name for name, slot in layout.slots.items() if slot.role is Role.LOCAL and name not in layout.aliases]
 
 
+def local_tensors(params: Params, client: Client) -> dict[str, Tensor]:
+    """A client's own values of a model's local tensors. Before its first turn, they are the model's."""
+    if not has_local_tensors(params):
+        return {}
+    slots = params.layout.slots
+    own = client.state.get(LOCAL_TENSORS, {})
+    return {name: own.get(name, slots[name].view(params.fixed_flats)) for name in local_names(params.layout)}
+
+
+def store_local_tensors(params: Params, client: Client, tensors: Mapping[str, Tensor]) -> None:
+    """Copy into a client's state those of ``tensors`` that are local in this model."""
+    if not has_local_tensors(params):
+        return
+    for name in local_names(params.layout):
+        if name in tensors:
+            client.state.setdefault(LOCAL_TENSORS, {})[name] = tensors[name].detach().clone()
+
+
 def personal_params(params: Params, stored_state: bytes | None) -> Params:
     """A model with a client's own local tensors, from its state as a task carries it. At first it has none."""
     if stored_state is None or not has_local_tensors(params):
@@ -42,12 +60,14 @@ def personal_params(params: Params, stored_state: bytes | None) -> Params:
 def keep_local_tensors(reply: FLModel, given: Params, client: Client) -> None:
     """Move into the client's state each local tensor that its trainer returned with a new value."""
     returned, before = reply.params.read(), given.read()
+    changed = {}
     for name in returned.keys() & local_names(given.layout):
         value = returned[name].detach().to(before[name])
         if reply.params_type == ParamsType.DIFF:
             value = before[name] + value
         if value.shape == before[name].shape and not torch.equal(value, before[name]):
-            client.state.setdefault(LOCAL_TENSORS, {})[name] = value.clone()
+            changed[name] = value
+    store_local_tensors(given, client, changed)
 
 
 def hide_local_tensors(result: FLModel, base: Params) -> None:

@@ -9,15 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedctl import Client, Component, FLModel, Params, Role, Shard
+from fedctl import Client, Component, FLModel, Params, Shard, store_local_tensors
 
 from .batches import draw_batches, pass_sizes
 from .objective import Objective
 from .pooling import Mean, reporting
 from .scaffold import Control
 from .schedules import Schedule
-
-_LOCAL_STATE = "local_tensors"
 
 
 @dataclass(frozen=True)
@@ -87,8 +85,7 @@ class Turn:
 
     def finish(self, params: Params, tensors: Mapping[str, Tensor], loss: Mean) -> FLModel:
         """The result. `tensors` holds the trained values of at least the local keys."""
-        if local := [name for name in local_names(params) if name in tensors]:
-            self.client.state[_LOCAL_STATE] = {name: tensors[name].detach().clone() for name in local}
+        store_local_tensors(params, self.client, tensors)
         # The engine weighs clients by the size of their data, however many of their examples a turn visits.
         count = loss.count * len(self.data) / sum(map(len, self.batches))
         result = reporting({"train_loss": Mean(loss.value, count)}, len(self.data))
@@ -99,17 +96,3 @@ class Turn:
         if not count:
             self.client.log("has no train_loss, since the loss ignores every label that it trained on", "warning")
         return result
-
-
-def local_names(params: Params) -> list[str]:
-    layout = params.layout
-    if not any(group.role is Role.LOCAL for group in layout.fixed_groups):
-        return []
-    return [name for name, slot in layout.slots.items() if slot.role is Role.LOCAL and name not in layout.aliases]
-
-
-def local_tensors(params: Params, client: Client) -> dict[str, Tensor]:
-    """A client's own values of the local keys. Before its first turn, they are the model's."""
-    names = local_names(params)
-    own = client.state.get(_LOCAL_STATE, {}) if names else {}
-    return {name: own[name] if name in own else params.layout.slots[name].view(params.fixed_flats) for name in names}

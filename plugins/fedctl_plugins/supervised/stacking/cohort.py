@@ -12,12 +12,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedctl import Client, FLModel, Params, Shard
+from fedctl import Client, FLModel, Params, Shard, local_tensors
 
 from ..batches import READ_AHEAD_BYTES, load_batches
 from ..pooling import pool
 from ..trees import tensor_bytes
-from ..turn import Recipe, Turn, local_tensors
+from ..turn import Recipe, Turn
 from .codegen import Step
 from .compiler import Compiler
 from .cost import ShortBatches, largest_batches, largest_step, stack_width, step_bytes, too_large
