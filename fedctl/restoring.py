@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 _SEQUENCES = (list, deque)
 _COLLECTIONS = (*_SEQUENCES, set, tuple, frozenset)
+_PLAIN_CONTAINERS = (*_SEQUENCES, set, dict, OrderedDict)  # a subclass may load its contents when asked its length
 # These belong to the process, and a freshly built module would get the very same ones.
 _SHARED = (type, ModuleType, FunctionType, MethodType, enum.Enum, logging.Logger)
 _COMPILERS = ("torch._", "torch.fx", "torch.jit")
@@ -86,7 +87,7 @@ class RestorePoint:
 
     def _remember_container(self, container: Any) -> None:
         contents = _contents(container)
-        if not contents:
+        if not contents and type(container) in _PLAIN_CONTAINERS:
             self._empty.append(container)
         elif type(container) is dict:
             self._dicts.append((container, container.copy()))
@@ -168,7 +169,8 @@ def _restore_slot(item: Any, slot: Any, value: Any) -> None:
 def _contents(item: Any) -> list[Any]:
     """What a container holds: for a dict, each key and then its value. It runs none of a subclass's code."""
     if _is(item, dict):
-        return [part for pair in dict.items(item) for part in pair]
+        pairs = OrderedDict.items(item) if _is(item, OrderedDict) else dict.items(item)  # hooks can be prepended
+        return [part for pair in pairs for part in pair]
     kind: Any = next((kind for kind in _COLLECTIONS if _is(item, kind)), None)
     return [] if kind is None else list(kind.__iter__(item))
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from fedctl.data import FederatedData
 from fedctl.errors import JobError, SpecError
+from fedctl.failures import no_room_message
 from fedctl.filtering import FilteredReply
 from fedctl.hoststate import borrowed_generators
 from fedctl.model import FLModel
@@ -58,7 +59,8 @@ class Runtime:
         except (SpecError, JobError):
             raise
         except (Exception, SystemExit) as error:
-            raise JobError(f"setting up the job failed:\n{describe_error(error)}") from None
+            message = no_room_message(error) or f"setting up the job failed:\n{describe_error(error)}"
+            raise JobError(message) from None
 
     def _set_up(self) -> Setup:
         workload = self.workload
@@ -296,4 +298,6 @@ class Runtime:
 
 def describe_error(error: BaseException) -> str:
     """Text, since not every exception survives pickling."""
-    return str(error) if isinstance(error, BadUpdateError) else "".join(traceback.format_exception(error)).rstrip()
+    if isinstance(error, BadUpdateError | SpecError):  # these say what to change, and a traceback adds nothing
+        return str(error)
+    return "".join(traceback.format_exception(error)).rstrip()

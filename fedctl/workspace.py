@@ -12,7 +12,7 @@ import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor, nn
-from torch.ao.quantization import FusedMovingAvgObsFakeQuantize
+from torch.ao.quantization import FakeQuantize, FusedMovingAvgObsFakeQuantize
 
 from fedctl.errors import Problem, SpecError
 from fedctl.layout import Layout, Role
@@ -44,15 +44,19 @@ def build_module(workload: Workload, name: str | None = None) -> nn.Module:
 def _size_weight_observer(layer: nn.Module) -> None:
     """Give a layer prepared for quantisation its buffers for each channel, as its first batch would."""
     quantizer = dict(layer.named_children()).get("weight_fake_quant")
-    if not isinstance(quantizer, FusedMovingAvgObsFakeQuantize):
+    if not isinstance(quantizer, FakeQuantize):
         return
     observer: Any = quantizer.activation_post_process
-    if observer.min_val.numel() == 0:
+    if not hasattr(observer, "min_val") or observer.min_val.numel():
+        return
+    if isinstance(quantizer, FusedMovingAvgObsFakeQuantize):
         channels = layer.get_parameter("weight").shape[quantizer.ch_axis]
         observer.min_val.resize_(channels).fill_(torch.inf)
         observer.max_val.resize_(channels).fill_(-torch.inf)
         quantizer.scale.resize_(channels).fill_(1)
         quantizer.zero_point.resize_(channels).zero_()
+    elif not hasattr(layer, "bn"):  # which would scale the weight before the observer sees it
+        quantizer(layer.get_parameter("weight").detach())
 
 
 def initial_params(

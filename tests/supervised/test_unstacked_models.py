@@ -105,7 +105,7 @@ UNSTACKABLE = {
     "reseeding": (lambda: Net(lambda s, x: torch.manual_seed(5) and F.dropout(s.a(x))), "differs from the ordinary"),
     "forked generator": (lambda: Net(forked_noise), "random numbers"),
     "parameters in one memory": (lambda: sharing_memory(nn.Parameter), "share their memory"),
-    "view of a parameter": (lambda: sharing_memory(lambda view: view), "differs from the ordinary"),
+    "view of a parameter": (lambda: sharing_memory(lambda view: view), "keeps a view"),
     "backward inside": (lambda: Net(backward_inside), ".grad"),
     "branch in backward": (lambda: Net(lambda self, x: RarelyClipped.apply(self.a(x))), "tensor values"),
     "tensor from a list": (lambda: Net(lambda s, x: s.a(x) + torch.tensor([x.max().clamp(min=99)])), "tensor values"),
@@ -134,12 +134,15 @@ def test_sparse_gradients_train_in_the_ordinary_loop():
 
 
 def test_gradient_hooks_on_parameters_are_not_lost():
-    federation = Federation(mlp(), VECTORS, cohort=1)
-    federation.module[0].weight.register_hook(torch.zeros_like)
-    trainer = type(federation.trainer)()
-    client = federation.client(0, federation.params)
-    assert trainer.prepare_job(federation.train()[0], client, np.array([14])) == {"cohort": 1}
-    assert "hooks" in client.notes[0][1]
+    def hooked():
+        net = mlp()
+        net[0].weight.register_hook(torch.zeros_like)
+        return net
+
+    federation = Federation(hooked, VECTORS)
+    assert "hooks" in federation.fallbacks[0]
+    for result in federation.train():
+        assert torch.equal(result.params["0.weight"], federation.params["0.weight"])
 
 
 def test_a_fault_that_shows_only_in_short_batches_falls_back_for_that_cohort():

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.sgd import sgd
 
-from fedctl import Client, FLModel, Params
+from fedctl import Client, FLModel, Params, Problem, SpecError
 
 from .batches import load_batches
 from .packing import pack, pieces_of
@@ -54,6 +54,7 @@ def train_alone(turn: Turn) -> tuple[FLModel, list[str]]:
         if unreached:
             unreached[:] = [name for name in unreached if parameters[name].grad is None]
         if adjusts:
+            _give_idle_weights_gradients(turn, parameters, unreached)
             _adjust_gradients(turn, parameters, anchors)
         return outcome.loss
 
@@ -74,10 +75,11 @@ def train_alone(turn: Turn) -> tuple[FLModel, list[str]]:
 
 def _check_shapes(tensors: Mapping[str, Tensor], params: Params) -> None:
     if reason := params.layout.mismatch({name: tensor.shape for name, tensor in tensors.items()}):
-        raise ValueError(
-            f"training changed the model's tensors: {reason}. "
+        message = (
+            f"training changed its tensors: {reason}. "
             "If they take their shapes on first use, run one batch through the model before returning it"
         )
+        raise SpecError([Problem("model", message)])
 
 
 class _LightSGD:
@@ -108,6 +110,18 @@ def _forget_gradients(parameters: Mapping[str, Tensor]) -> None:
         parameter.grad = None
 
 
+def _give_idle_weights_gradients(turn: Turn, parameters: Mapping[str, Tensor], unreached: Collection[str]) -> None:
+    """FedProx and SCAFFOLD also move the weights of a branch that this batch did not take."""
+    if turn.client.job.edition == 1:
+        return
+    corrections = {} if turn.control is None else turn.control.correction
+    for name, parameter in parameters.items():
+        if parameter.grad is None:
+            is_pulled_back = turn.recipe.proximal_mu and name not in unreached
+            if is_pulled_back or (name in corrections and corrections[name].any()):
+                parameter.grad = torch.zeros_like(parameter)
+
+
 def _adjust_gradients(turn: Turn, parameters: Mapping[str, Tensor], anchors: Mapping[str, Tensor]) -> None:
     recipe = turn.recipe
     for parameter in parameters.values():
@@ -121,6 +135,9 @@ def _adjust_gradients(turn: Turn, parameters: Mapping[str, Tensor], anchors: Map
     if turn.control is not None:
         for name in gradients.keys() & turn.control.correction.keys():
             gradients[name].add_(turn.control.correction[name])
+    if recipe.optimizer.target is torch.optim.SparseAdam:  # it takes no other kind
+        for name, gradient in gradients.items():
+            parameters[name].grad = gradient.to_sparse(1)
 
 
 @cache
