@@ -19,6 +19,8 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
+from fedctl.hoststate import borrowed_generators
+
 _GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random, torch.Generator)
 _GLOBAL_GENERATORS = (torch.default_generator, vars(random)["_inst"], vars(np.random.mtrand)["_rand"])
 _PLAIN_VALUES = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor)
@@ -32,6 +34,8 @@ def with_seeded_generators(dataset: Any) -> Any:
     """The dataset itself, or a stand-in for it if it has generators of its own."""
     if type(dataset) in (TensorDataset, list):  # reading these runs nobody's code
         return dataset
+    with borrowed_generators(), contextlib.suppress(Exception):  # training reports a row that cannot be read
+        dataset[0]  # some make their generator when they are first read
     generators = list(_generators_in(dataset, {id(each): each for each in _GLOBAL_GENERATORS}, depth=0))
     return _SeededDataset(dataset, generators) if generators else dataset
 
