@@ -39,7 +39,7 @@ def failure_of(step: Callable[[], object]) -> BaseException | None:
 
 
 def no_room_message(error: BaseException) -> str | None:
-    """What to say if this is a full disk, or a limit on files' sizes. Any line can meet one, so a traceback is no help."""
+    """What to say of a full disk, or a limit on files' sizes. Any line can meet one, so a traceback is no help."""
     if not (isinstance(error, OSError) and error.errno in _NO_ROOM):
         return None
     return f"cannot write {error.filename or 'a file'}: {error.strerror}; make room, and try again"

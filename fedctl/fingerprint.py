@@ -64,7 +64,8 @@ def _sample_checksums(shards: Sequence[Shard]) -> list[int]:
     examples: list[Fields] = []
     unsteady: set[tuple[str, ...]] = set()
     for shard in shards:
-        dataset, is_list = with_seeded_generators(shard.dataset), type(shard.dataset) is list
+        dataset = with_seeded_generators(shard.dataset)
+        is_list = type(dataset) is list
         count = (_SAMPLED_FROM_LISTS if is_list else _SAMPLED_EXAMPLES) // len(shards)
         bytes_left = _SAMPLED_BYTES // len(shards)
         for row in _sampled_rows(shard, count):

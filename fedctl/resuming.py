@@ -37,7 +37,8 @@ def check_may_restart(run: Path, damaged: Collection[int], faults: list[str]) ->
 
 def _ended_early(run: Path, damaged: Collection[int]) -> bool:
     """Whether its events show that it never completed, and never had any checkpoint but the damaged one."""
-    began, checkpoints = False, set()
+    began = False
+    checkpoints: set[int] = set()
     for event in _events(run, "job_started", "job_resumed", "checkpoint_written", "job_ended"):
         match event:
             case {"event": "job_started"}:

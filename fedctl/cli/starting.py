@@ -86,7 +86,7 @@ def _plugin_files(name: str, catalogue: "Catalogue") -> dict[str, str]:
 
 
 def write_new_files(directory: Path, files: Mapping[str, str]) -> None:
-    """Writes none of them if any exists, and leaves none if one cannot be written, so that the command can be repeated."""
+    """Writes none if any exists. Leaves none if one cannot be written, so that the command can be repeated."""
     if existing := [str(directory / name) for name in files if (directory / name).exists()]:
         raise SpecError(f"will not overwrite {', '.join(existing)}")
     try:

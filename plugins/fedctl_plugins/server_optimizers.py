@@ -22,7 +22,7 @@ def server_step(params: Params, delta: Params, state: dict[str, Any], optimizer:
 
 
 def _with_kept_digits(params: Params, kept: Params | None) -> Params:
-    """``params`` in float32, with the digits that the last step rounded off, wherever the caller has changed nothing."""
+    """``params`` in float32, with the digits that the last step rounded off, wherever the caller changed nothing."""
     wide = params.widened()
     if kept is None or kept.layout != params.layout:
         return wide

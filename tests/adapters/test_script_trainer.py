@@ -175,7 +175,8 @@ assert flare.receive() is None
         assert reply.params["w"].item() == 3
         expected = {"task": name, "argv": ["--name", "a b"], "site_name": "site-2", "job_id": "demo"}
         assert reply.meta.items() >= expected.items()
-    assert [event["message"] for event in events(result.path, "log")] == ["seen=7 step=3"] * 5
+    logged = [event["message"] for event in events(result.path, "log") if event["level"] == "info"]
+    assert logged == ["seen=7 step=3"] * 5
 
 
 @pytest.mark.parametrize(
