@@ -79,7 +79,7 @@ class Run:
         spec = {**spec, "model": {"type": "soak_parts:net", "roll": str(self.roll)}}
         self.controller, self.sites = None, {}
         if executor == "network":
-            deployment = Deployment(spec, folder, workers=0, reconnect_timeout=SECONDS_A_STEP)
+            deployment = Deployment(spec, folder, workers=0, reconnect_timeout=SECONDS_A_STEP, share_data=True)
             self.job, self.sites = deployment.job, {deployment.kits / name: None for name in deployment.names}
         else:
             self.job = write_job(spec, folder / "job.json")
