@@ -6,9 +6,8 @@ job and the machine's cores, never from the number of workers or from timing.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-T = TypeVar("T")
 _AHEAD_BYTES = 64 << 20
 _AHEAD_TASKS = 1024
 
@@ -53,7 +52,7 @@ class CohortRule:
         # An uneven wave leaves lanes idle, and the tasks due last can wait for later sends to join them.
         return [Wave(count - count % self.lanes or count, self.lanes)]
 
-    def cut(self, tasks: Sequence[T], lanes: int, work: Callable[[T], int]) -> list[list[T]]:
+    def cut[T](self, tasks: Sequence[T], lanes: int, work: Callable[[T], int]) -> list[list[T]]:
         """One cohort for each lane, of about equal work, with the longest tasks first in each."""
         if self.size == 1 or len(tasks) <= lanes:
             return [[task] for task in tasks]

@@ -42,7 +42,8 @@ class Examples:
         labels = _labels(self.dataset)
         if labels.size != len(self) or (labels.dtype.kind == "f" and (labels != labels.round()).any()):
             raise SpecError([Problem("data.partition", "this partition needs one class label for each example")])
-        return np.unique(labels.reshape(-1), return_inverse=True)[1].astype(np.int64)
+        _, classes = np.unique(labels.reshape(-1), return_inverse=True)
+        return np.asarray(classes, dtype=np.int64)
 
 
 def _labels(dataset: Any) -> NDArray[Any]:

@@ -207,7 +207,7 @@ def _value_keeper(tensor: Tensor) -> Callable[[], None]:
     value = tensor.clone() if saved is None else saved
 
     def restore() -> None:
-        is_unwritten = saved is not None and torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+        is_unwritten = saved is not None and torch._C._is_cow_tensor(tensor)
         if not is_unwritten and not torch.equal(tensor, value):  # the memory may be a read-only file
             tensor.copy_(value)
 

@@ -13,7 +13,7 @@ import time
 import urllib.parse
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import safetensors.torch
 from torch import Tensor
@@ -23,7 +23,6 @@ from fedctl.layout import Layout
 from fedctl.params import Params
 from fedctl.tensorfile import FILE_DTYPES
 
-T = TypeVar("T")
 _LOCK_ATTEMPTS = 40
 _STAGING = ".partial"  # a folder, to catch a writer's own temporary files too
 
@@ -36,7 +35,7 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_atomically(path: Path, write: Callable[[Path], T]) -> T:
+def write_atomically[T](path: Path, write: Callable[[Path], T]) -> T:
     """Whatever happens, ``path`` holds its old content or the whole new one. Writers may share a folder."""
     with _staging_in(path.parent) as staging:
         written = write(staging / path.name)

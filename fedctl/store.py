@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -12,9 +11,6 @@ from fedctl.layout import Group
 
 ALIGNMENT = 64
 _versions = itertools.count()
-# The only way to learn whether views are still alive. Where it is missing, as in the CPU build of torch 2.6, a rising
-# number says that they always are, which costs copies and nothing else.
-_use_count: Callable[[int], int] = getattr(torch._C, "_storage_Use_Count", lambda _: next(_versions))
 
 
 class Block(Protocol):
@@ -94,7 +90,7 @@ class Store:
         return self._flats
 
     def _uses(self) -> int:
-        return _use_count(self._storage._cdata)
+        return torch._C._storage_Use_Count(self._storage._cdata)  # no public call tells whether views are alive
 
     @property
     def shared(self) -> bool:

@@ -166,7 +166,7 @@ class Workspace:
     def _copy(self, params: Params) -> None:
         if sources := params.layout.views(params.flats):
             torch._foreach_copy_([self._tensors[name] for name in sources], list(sources.values()))
-        is_same, is_unwritten = self._fixed_version == params.fixed_version, torch._C._is_cow_tensor  # type: ignore[attr-defined]
+        is_same, is_unwritten = self._fixed_version == params.fixed_version, torch._C._is_cow_tensor
         for tensor, slot in [pair for pair in self._fixed if not (is_same and is_unwritten(pair[0]))]:
             tensor.copy_(slot.view(params.fixed_flats))
             if slot.role is Role.FROZEN and tensor.is_cpu:  # some CUDA kernels write without clearing the mark

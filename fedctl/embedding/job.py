@@ -192,7 +192,7 @@ class LiveJob(Job):
         except TimeoutError:
             raise TimeoutError(f"{self.id} is still {self.status}") from None
         if self._thread not in (None, threading.current_thread()):
-            self._thread.join()  # type: ignore[union-attr]
+            self._thread.join()
 
     def result(self, timeout: float | None = None) -> Result:
         self.wait(timeout)

@@ -36,7 +36,7 @@ class Board:
                 os.set_blocking(end, False)
         else:
             self._descriptors = [descriptor.detach() for descriptor in inherited]
-        weakref.finalize(self, _close, self._descriptors).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, _close, self._descriptors).atexit = False
         self._file, self._ears, self._bells = self._descriptors[0], self._descriptors[1::2], self._descriptors[2::2]
         memory = mmap.mmap(self._file, start + spare)
         self.spare = memoryview(memory)[start:]

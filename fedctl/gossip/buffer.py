@@ -86,7 +86,7 @@ class GossipBuffer:
 
             self._wait(rank, missing, seconds, "a message from")
         late = self._late(rank)
-        if senders := late or self._arrived(rank, board.mixed[rank] + 1):
+        if senders := late or self._arrived(rank, int(board.mixed[rank]) + 1):
             board.fence(rank)
             self._outboxes.mix_into(rank, tensors, senders)
             board.fence(rank)
@@ -167,7 +167,7 @@ class GossipBuffer:
 
     def _late(self, rank: int) -> list[int]:
         """Peers that came back or changed their rotation, and so sent for a mix that is over. They wait on this."""
-        return self._arrived(rank, self._board.mixed[rank])
+        return self._arrived(rank, int(self._board.mixed[rank]))
 
     def _missing(self, rank: int) -> list[int]:
         """The peers whose message for the next mix is still to come, if they go on rotating as they last did."""

@@ -251,8 +251,7 @@ def test_options_as_people_annotate_them_reach_a_worker():
         job(1, model="support:Tensors", trainer={"type": "mine:Trainer", "steps": [1, 2], "file": "ten.txt"}),
         "a/job.json",
     )
-    lazily = "" if sys.version_info >= (3, 14) else "from __future__ import annotations"
-    Path("a/mine.py").write_text(lazily + OPTIONS)
+    Path("a/mine.py").write_text(OPTIONS)
     Path("a/ten.txt").write_text("10")
     assert fedctl.run(path).model.params["w"].item() == 5 * 113
     assert problems(path, set={"trainer.steps": [1, "2"]}).keys() == {"trainer.steps"}

@@ -3,22 +3,20 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
 from fedctl import Client
 
-T = TypeVar("T")
 _MARK = "_resident"  # in client.state, which outlives the process
 
 
-class Residents(Generic[T]):
+class Residents[T]:
     """``release`` is called for each object that is dropped, at the latest when the trainer goes."""
 
     def __init__(self, what: str, release: Callable[[T], None]) -> None:
         self._what, self._release = what, release
         self._live: dict[int, T] = {}
         self._turns: defaultdict[int, set[int]] = defaultdict(set)  # by their seeds, which only a resume repeats
-        weakref.finalize(self, _release_all, self._live, release).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, _release_all, self._live, release).atexit = False
 
     def find(self, client: Client) -> T | None:
         return self._live.get(client.index)
@@ -47,6 +45,6 @@ class Residents(Generic[T]):
             self._release(self._live.pop(client.index))
 
 
-def _release_all(live: dict[int, T], release: Callable[[T], None]) -> None:
+def _release_all[T](live: dict[int, T], release: Callable[[T], None]) -> None:
     while live:
         release(live.popitem()[1])

@@ -111,7 +111,7 @@ class CsvSheet(Sheet):
             ELSE {self._DATA} END"""
 
     def _data_records(self, kinds: NDArray[Any], numbers: Sequence[NDArray[np.float64]]) -> NDArray[np.int64]:
-        for record in np.flatnonzero(kinds == self._RAGGED)[:1]:
+        for record in np.flatnonzero(kinds == self._RAGGED)[:1].tolist():
             line, cells = self._record(record)
             count = f"{len(cells)} cell{'s' * (len(cells) > 1)}, but the header has {len(self.names)}"
             if len(cells) < len(self.names):
@@ -125,8 +125,8 @@ class CsvSheet(Sheet):
         records = np.flatnonzero((kinds != self._BLANK) & (kinds != self._END))
         totals = np.flatnonzero(kinds == self._MAYBE_TOTAL)
         if len(totals) and (totals[0] == records[-1] or _add_up(totals, np.setdiff1d(records, totals), numbers)):
-            position = next(i for i, cell in enumerate(self._record(totals[0])[1]) if cell.strip())
-            raise self._fault_at(totals[0], position, "looks like a row of totals; remove every such row")
+            position = next(i for i, cell in enumerate(self._record(int(totals[0]))[1]) if cell.strip())
+            raise self._fault_at(int(totals[0]), position, "looks like a row of totals; remove every such row")
         return records
 
     def _refuse_ditto_marks(self) -> None:

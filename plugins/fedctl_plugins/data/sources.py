@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from fedctl import InputPath, Problem, SpecError
 
 Files = InputPath | dict[str, InputPath]
-Part = TypeVar("Part")
-ByClient = dict[str | None, Part]  # the one key None stands for data that belongs to no particular client
+# The one key None stands for data that belongs to no particular client.
+type ByClient[Part] = dict[str | None, Part]
 
 
 def refusal(message: str, option: str = "path") -> SpecError:
@@ -26,7 +26,7 @@ def by_client(files: Files | None) -> ByClient[Path]:
     return found
 
 
-def for_engine(parts: ByClient[Part], dataset: Callable[[Part], object]) -> object:
+def for_engine[Part](parts: ByClient[Part], dataset: Callable[[Part], object]) -> object:
     """One dataset, a dict of them by client, or None."""
     datasets = {client: dataset(part) for client, part in parts.items()}
     return datasets.get(None, datasets or None)

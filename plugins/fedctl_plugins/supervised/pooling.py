@@ -10,10 +10,10 @@ from fedctl import FLModel
 
 
 class Mean(NamedTuple):
-    """A mean, and how many things it is the mean of. The mean of nothing is NaN."""
+    """A mean, and its weight: how many things it is the mean of. The mean of nothing is NaN."""
 
     value: float
-    count: float
+    weight: float
 
 
 def pool(means: Tensor, counts: Tensor) -> list[Mean]:
@@ -34,5 +34,5 @@ def pool_batches(batches: Sequence[tuple[Tensor, Tensor | float]]) -> Mean:
 def reporting(metrics: Mapping[str, Mean], examples: int) -> FLModel:
     """A result that holds the metrics, with the weights by which the engine pools them over chunks and clients."""
     values = {name: mean.value for name, mean in metrics.items()}
-    weights = {name: mean.count for name, mean in metrics.items() if mean.count != examples}
+    weights = {name: mean.weight for name, mean in metrics.items() if mean.weight != examples}
     return FLModel(metrics=values, metric_weights=weights or None, num_samples=examples)

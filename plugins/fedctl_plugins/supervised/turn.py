@@ -87,7 +87,7 @@ class Turn:
         """The result. `tensors` holds the trained values of at least the local keys."""
         store_local_tensors(params, self.client, tensors)
         # The engine weighs clients by the size of their data, however many of their examples a turn visits.
-        count = loss.count * len(self.data) / sum(map(len, self.batches))
+        count = loss.weight * len(self.data) / sum(map(len, self.batches))
         result = reporting({"train_loss": Mean(loss.value, count)}, len(self.data))
         result.params = params
         if self.control is not None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,8 +23,6 @@ from .replica import Replica
 from .rules import RULES
 from .streams import Stream
 from .vectorize import vectorize
-
-T = TypeVar("T")
 
 _REAL_STEPS = 2
 # Each tolerance is a share of a tensor's size. A recording makes the ordinary step's very calls, so it has no excuse.
@@ -202,7 +200,7 @@ def reason(error: Exception) -> str:
     return f"the stacked step raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
 
 
-def _once(known: dict[Any, T | str], key: Any, build: Callable[[], T]) -> T:
+def _once[T](known: dict[Any, T | str], key: Any, build: Callable[[], T]) -> T:
     """A refusal is remembered too: a second try could pass, and a worker's history would then decide the bits."""
     if key not in known:
         try:

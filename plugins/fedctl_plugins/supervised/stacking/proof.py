@@ -86,7 +86,8 @@ def in_float64(graph: Graph) -> Graph:
         ):
             kwargs = {**kwargs, "dtype": call.creates[0].dtype}  # left out, it would be the default one
         parts = substitute((call.args, kwargs, call.outputs, call.writes), (Value, torch.dtype), widen)
-        return Call(call.op, *parts, member=call.member)
+        args, kwargs, outputs, writes = parts
+        return Call(call.op, args, kwargs, outputs, writes, call.member)
 
     inputs, outputs, constants = substitute((graph.inputs, graph.outputs, list(graph.constants)), Value, widen)
     values = map(as_float64, graph.constants.values())
