@@ -133,8 +133,7 @@ def test_hooks_decide_what_an_aggregator_gets():
             result.error = "quarantined"
 
     assert fedctl.run(job(plugins=[Replace])).model.params["w"].item() == 5
-    with pytest.raises(JobError, match="after_receive"):
-        fedctl.run(job(plugins=[Drop]))
+    assert fedctl.run(job(plugins=[Drop])).model.params == fedctl.run(job(clients={"count": 1})).model.params
     with pytest.raises(JobError, match="quarantined"):
         fedctl.run(job(plugins=[Veto]))
 

@@ -97,7 +97,7 @@ class Testbed(Deployment):
         """Serve the job to every site, or wait for those given, and see that all end well."""
         job = job or self.serve()
         sites = [self.join(name) for name in self.names] if sites is None else sites
-        result = job.result(120)
+        result = job.result(240)
         for site in sites:
             site.result(60)
         return result

@@ -139,7 +139,7 @@ def capped(seconds=20, more_bytes=1 << 30):
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stored")
-    spec = toy_job(num_rounds=5, trainer=CountsInCohorts, evaluate={"best": "turns"})
+    spec = toy_job(num_rounds=5, trainer=CountsInCohorts, evaluate={"best": {"metric": "turns", "mode": "max"}})
     return interrupted(spec, folder / "run", 4), outcome(fedctl.run(spec, folder / "unbroken").path)
 
 

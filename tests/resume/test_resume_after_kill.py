@@ -62,7 +62,7 @@ def test_a_kill_at_each_step_of_a_save_leaves_a_run_that_resumes(kill):
             assert outcome(fedctl.run(spec, f"step-{step}").path) == expected
         fedctl.resume(f"step-{step}")
         assert outcome(f"step-{step}") == expected
-        assert not list(Path(f"step-{step}").rglob(".partial/*"))
+        assert not any(map(Path.is_file, Path(f"step-{step}").glob("**/.partial/**")))
         restarts.add(events(f"step-{step}", "job_resumed")[0]["rounds"])
     assert restarts == {0, 1, 2, 3}
 

@@ -24,6 +24,9 @@ def run_and_redo_from_the_start(spec):
     path = fedctl.run(spec).path
     for file in (path / "checkpoint").iterdir():
         file.unlink()
+    lines = (path / "events.jsonl").read_text().splitlines(keepends=True)
+    before_the_kill = [line for line in lines if "checkpoint_written" not in line and "job_ended" not in line]
+    (path / "events.jsonl").write_text("".join(before_the_kill))
     return fedctl.resume(path, set={"workflow.num_rounds": 5})
 
 
