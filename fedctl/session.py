@@ -95,7 +95,8 @@ class Session:
 
     def _warn_of(self, refusal: Refusal | None) -> None:
         if refusal is not None:
-            self.warn_once(f"at real sites, a task of this job would be {refusal}")
+            detail = refusal.private and f"; {refusal.private}"
+            self.warn_once(f"at real sites, a task of this job would be {refusal}{detail}")
 
     def finish_clients(self) -> None:
         """Let a resident trainer's clients end, as a script does when ``is_running()`` turns false."""

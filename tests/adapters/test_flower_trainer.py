@@ -150,22 +150,6 @@ def test_evaluate_gets_the_config_and_the_tasks_meta():
     assert [(result.metrics, result.num_samples) for result in results] == [({"loss": 3, "accuracy": 0.75}, 7)]
 
 
-@pytest.mark.parametrize("edition", [1, 2])  # a site takes its edition from the server
-@pytest.mark.parametrize(
-    ("meta", "accuracy"), [({"a": 9}, 3), ({"a": 9, "trainer": None}, 3), ({"a": 9, "trainer": {"a": 5}}, 7)]
-)
-def test_only_the_tasks_overrides_change_the_jobs_config(meta, accuracy, edition):
-    def run(self):
-        model = fedctl.FLModel(params={"w": [1.0]}, meta=meta)
-        results.extend(self.send_model_and_wait("evaluate", model, ["site-1"]))
-
-    results = []
-    trainer = flower("Counting", config={"a": 1, "b": 2})
-    fedctl.run(job(workflow=workflow(run), trainer=trainer, edition=edition), "run")
-    assert results[0].metrics["accuracy"] == accuracy
-    assert any("meta['a'] cannot change" in event["message"] for event in events("run", "log"))
-
-
 def test_the_jobs_own_test_set_is_scored_without_the_client():
     assert "test_accuracy" in fedctl.run(digits_job(trainer=flower("fresh", options={"cid": "1"}))).metrics
 
@@ -190,3 +174,11 @@ assert telemetry.FLWR_TELEMETRY_ENABLED == "0"
 """
     environment = {name: value for name, value in os.environ.items() if name != "FLWR_TELEMETRY_ENABLED"}
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+
+
+def test_a_simulation_warns_that_a_site_would_refuse_meta_as_config():
+    def run(self):
+        self.send_model_and_wait("evaluate", fedctl.FLModel(params={"w": [1.0]}, meta={"a": 9}), ["site-1"])
+
+    fedctl.run(job(workflow=workflow(run), trainer=flower("Counting", config={"a": 1, "b": 2})), "run")
+    assert any("meta changes 'a'" in event["message"] for event in events("run", "log"))

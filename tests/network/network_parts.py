@@ -170,6 +170,21 @@ class Helpful(Count):
         return fedctl.FLModel(params=model.params, extras={"rows": torch.arange(3)})
 
 
+class Configured(Count):
+    meta_is_options = True
+
+
+def with_frozen_bias():
+    module = torch.nn.Linear(1, 2)
+    module.bias.requires_grad_(False)
+    return module
+
+
+class StateDict:
+    def train(self, model, client):
+        return fedctl.FLModel(params=client.module.state_dict())
+
+
 class WholeModule:
     """Moves a local tensor on by one, and returns every tensor of the module."""
 

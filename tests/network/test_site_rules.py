@@ -102,6 +102,26 @@ def test_undeclared_extras_are_refused_both_ways():
     spec = counting_job(sites=1, trainer="parts:Helpful", clients={"count": 1, "on_error": "skip"})
     [answer], log = ask(spec, ("train", lambda model: model.meta.update(tell=True)), folder="replies")
     assert_refused(answer, log, "extras")
+    assert "'rows'" in log
+    assert "rows" not in answer.error  # a key can be made from the data
+
+
+def test_a_round_cannot_turn_a_schedule_into_a_larger_rate():
+    spec = {**SUPERVISED, "trainer": {**SUPERVISED["trainer"], "schedule": {"type": "exponential", "gamma": 0.5}}}
+    [answer], log = ask(spec, ("train", lambda model: FLModel(params=model.params, current_round=-10)))
+    assert_refused(answer, log, "tasks")
+
+
+def test_meta_is_an_override_for_a_trainer_that_takes_it_as_options():
+    clients = {"count": 1, "on_error": "skip", "overrides": {"lr": [0, 1]}}
+    spec = counting_job(sites=1, trainer="parts:Configured", clients=clients)
+    metas = [{"batch_size": 1}, {"lr": 5}, {"lr": 0.5}]
+    (*answers, allowed), log = ask(
+        spec, *[("train", lambda model, meta=meta: model.meta.update(meta)) for meta in metas]
+    )
+    for answer in answers:
+        assert_refused(answer, log, "overrides")
+    assert allowed.error is None
 
 
 def test_declared_extras_pass_the_sites_filters():
@@ -122,6 +142,12 @@ def test_a_task_without_params_gets_no_unfiltered_or_local_tensors(sections, rul
     answers, log = ask(spec, ("train", lambda model: FLModel(meta={"a": 1})), ("train", lambda _: FLModel(params={})))
     for answer in answers:
         assert_refused(answer, log, rule)
+
+
+def test_a_task_without_params_gets_no_frozen_tensors():
+    spec = {**SUPERVISED, "model": "parts:with_frozen_bias", "trainer": "parts:StateDict"}
+    [answer], log = ask(spec, ("train", lambda _: FLModel(meta={"a": 1})))
+    assert_refused(answer, log, "tensors")
 
 
 @pytest.mark.parametrize(("name", "role"), [("1.bias", Role.WEIGHT), ("1.weight", Role.BUFFER)])

@@ -29,13 +29,14 @@ class Flower:
         client: As `module:attribute`: a `client_fn`, called for each turn; or a `NumPyClient` class or instance, of
             which each client keeps its own.
         options: Keyword arguments for that class or function.
-        config: The `config` of `fit` and `evaluate`, beside the round. Only a task's `meta["trainer"]` overrides it.
+        config: The `config` of `fit` and `evaluate`, beside the round and the task's `meta`.
         run_config: The `run_config` of Flower's `Context`.
         node_config: Its `node_config`, beside `partition-id` and `num-partitions`.
     """
 
     names_code = True
     reads_overrides = True
+    meta_is_options = True
     validate_by_building = True
     resident = True
 
@@ -70,7 +71,7 @@ class Flower:
             else:
                 numpy_client, context = self._kept.of(client, build)
                 client.reseed()
-            reply = _call(numpy_client, name, params, self._config_for(model, client))
+            reply = _call(numpy_client, name, params, self._config_for(model))
         store_state(context, client)
         return reply
 
@@ -113,20 +114,11 @@ class Flower:
             raise TypeError(f"{self._source} gave a {type(built).__name__}, not a NumPyClient")
         return built, context
 
-    def _config_for(self, model: FLModel, client: Client) -> dict[str, Scalar]:
-        """Only `meta["trainer"]` may change the job's config, since that is what a site's rules check."""
+    def _config_for(self, model: FLModel) -> dict[str, Scalar]:
         number = (model.current_round or 0) + 1  # Flower counts from 1
-        unchecked = _scalars(model.meta)
-        overrides = _scalars(model.meta.get("trainer") or {})
-        config = {"server_round": number, "current_round": number, **unchecked, **self._config, **overrides}
-        for key in sorted(unchecked.keys() & self._config.keys()):
-            if unchecked[key] != config[key]:
-                client.log(f'meta[{key!r}] cannot change the trainer\'s config: put it in meta["trainer"]', "warning")
-        return config
-
-
-def _scalars(values: Mapping[str, Any]) -> dict[str, Scalar]:
-    return {key: value for key, value in values.items() if isinstance(value, Scalar)}
+        given = {**model.meta, **model.meta.get("trainer", {})}
+        scalars = {key: value for key, value in given.items() if isinstance(value, Scalar)}
+        return {"server_round": number, "current_round": number, **self._config, **scalars}
 
 
 def _initial_params(build: Callable[[], tuple[Any, Any]], client: Client) -> dict[str, Tensor]:

@@ -24,8 +24,8 @@ ANYTHING = "<local>"  # stands for a value that is each machine's own
 _NAMES_A_PATH = re.compile(r"(.*_)?(path|dir|directory|folder|root|file|filename)s?")
 _NAMES_ACCESS = re.compile(
     r"(.*_)?(dsn|url|uri|host|hostname|port|server|endpoint|address|connection|conn|connection_string|database|db"
-    r"|dbname|bucket|user|username|password|passwd|passphrase|secret|credentials?|auth)"
-    r"|((api|access|auth|hf|session)_)?token|(api|access|secret|private)_?key(_id)?"
+    r"|dbname|bucket|user|username|password|passwd|pwd|pw|passphrase|secret|credentials?|auth)"
+    r"|((api|access|auth|hf|session)_)?token|(api|access|secret|private)_?key(_id)?|((db|database|user)_)?pass"
 )
 _URL = re.compile(r"[a-zA-Z][\w+.:-]*://")
 

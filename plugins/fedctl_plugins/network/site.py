@@ -196,6 +196,7 @@ class Site:
                 label, reply = f"round {model.current_round!r:.20}, {label}", self._reply(header, model)
         if reply.header.error is not None:
             self._say(f"{label} failed: {reply.header.error}")
+            label += ", its error"
         return _Answer(header.ticket, label, reply)
 
     def _reply(self, header: TaskHeader, model: FLModel) -> ReplyParcel:
@@ -209,6 +210,8 @@ class Site:
                 return self._failure(outcome.error_type, outcome.error)
             extras = filtered.extras.outline if filtered and filtered.extras else outcome.result.extras
             if refusal := self._rules.judge_reply(FLModel(params=outcome.result.params, extras=extras), model.params):
+                if refusal.private:
+                    self._say(refusal.private)
                 return self._refusal(str(refusal))
             token = outcome.state and self._states.write(header, outcome.state)
         except OSError as error:
