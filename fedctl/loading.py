@@ -98,6 +98,8 @@ def _holds_datasets(items: list[Any] | tuple[Any, ...], workload: Workload) -> b
     """Whether the items are clients' datasets, and not examples. A list can be either, so it may have to ask."""
     if workload.edition == 1:
         return isinstance(items, list) and all(isinstance(item, Dataset) for item in items)
+    if isinstance(items[0], tuple) and items[0] and all(isinstance(part, Dataset) for part in items[0]):
+        raise _refusal('gave a tuple of datasets for each client: return {"train": [...], "test": [...]}')
     if not all(item is None or _may_be_a_dataset(item) for item in items):
         return False
     if any(isinstance(item, Dataset) for item in items):

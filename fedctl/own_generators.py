@@ -5,6 +5,7 @@ last client left them, so that results would depend on the number of workers, an
 """
 
 import contextlib
+import dis
 import gc
 import random
 import site
@@ -134,8 +135,9 @@ def _globals_used_by(function: FunctionType) -> list[Any]:
     """An installed library's globals are left alone: its generators also make such things as names of files."""
     if _is_library(function.__globals__):
         return []
-    names = list(_names_in(function.__code__))
-    used = [function.__globals__.get(name) for name in names]
+    steps = [step for code in _codes_in(function.__code__) for step in dis.get_instructions(code)]
+    names = [step.argval for step in steps if step.opname == "LOAD_ATTR"]
+    used = [function.__globals__.get(step.argval) for step in steps if step.opname == "LOAD_GLOBAL"]
     for part in used:  # it grows, for `package.module.rng`
         if type(part) is ModuleType and not _is_library(vars(part)):
             attributes = (vars(part).get(name) for name in names)
@@ -143,11 +145,11 @@ def _globals_used_by(function: FunctionType) -> list[Any]:
     return used
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from _codes_in(constant)
 
 
 def _is_library(namespace: dict[str, Any]) -> bool:

@@ -241,6 +241,8 @@ class Runtime:
         if name := self._workspace.unfrozen():
             client.log(f"unfroze {name!r}, but what is frozen in the job's model never leaves a client", "warning")
         base = task.model.params
+        if not name and (name := self._workspace.changed_frozen(base)):
+            client.log(f"changed {name!r}, but a frozen weight starts each turn as it was: make it a buffer", "warning")
         is_as_it_came = result.params.version == base.version
         if is_as_it_came and personal_params(base, task.state) != self._workspace.module.state_dict():
             client.log("trained client.module but returned the model as it came: return its state_dict()", "warning")

@@ -147,6 +147,17 @@ class Workspace:
         """A frozen parameter that the module's present holder has made trainable, if there is one."""
         return next((name for name, parameter in self._frozen if parameter.requires_grad), None)
 
+    def changed_frozen(self, params: Params) -> str | None:
+        """A frozen parameter that no longer has its value in ``params``, going by the marks of ``_copy``."""
+        if self._has_own_loading or params.layout is not self._layout:
+            return None
+        for name, tensor in self._frozen:
+            slot = params.layout.slots.get(name)
+            is_touched = tensor.is_cpu and not torch._C._is_cow_tensor(tensor)
+            if is_touched and slot and slot.role is Role.FROZEN and not tensor.equal(slot.view(params.fixed_flats)):
+                return name
+        return None
+
     def _adopt(self, layout: Layout) -> None:
         if layout is not self._layout:
             if odd := sorted(layout.slots.keys() ^ self._tensors.keys()):

@@ -38,8 +38,8 @@ def saving_job(workers=0, path="./net.pth", **options):
 
 
 def files_of(client):
-    folder = Path("run/client-files", client)
-    return [str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir()]
+    folder = Path("run/client-files", client, "working-directory")
+    return [str(path.relative_to(folder)) for path in folder.parent.rglob("*") if not path.is_dir()]
 
 
 @pytest.mark.parametrize(
@@ -55,6 +55,17 @@ def test_a_file_that_was_already_beside_the_job_is_left_as_it_was():
     Path("net.pth").write_text("the user's")
     fedctl.run(saving_job(), "run")
     assert Path("net.pth").read_text() == "the user's"
+
+
+def test_a_script_reads_what_lies_above_the_jobs_folder(monkeypatch):
+    Path("data").mkdir()
+    Path("data/rows.txt").write_text("above")
+    Path("study").mkdir()
+    monkeypatch.chdir("study")
+    spec = saving_job()
+    Path("train.py").write_text("assert open('../data/rows.txt').read() == 'above'" + Path("train.py").read_text())
+    fedctl.run(spec, "run")
+    assert files_of("site-1") == ["net.pth"]
 
 
 def test_a_site_finds_its_file_again_after_a_resume():

@@ -119,3 +119,22 @@ def test_a_small_seed_means_what_it_means_to_numpy_and_torch():
         return model
 
     fedctl.run(job(trainer=trainer(train)))
+
+
+rng = np.random.default_rng(0)
+
+
+def test_a_global_that_only_shares_an_attributes_name_is_left_alone():
+    class Jittered(torch.utils.data.Dataset):
+        def __init__(self):
+            self.rng = np.random.default_rng(0)
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            return torch.tensor([self.rng.random()]), index % 2
+
+    before = rng.bit_generator.state
+    fedctl.run(job(model={"type": "mlp", "sizes": [1, 2]}, data={"type": Jittered}, trainer="supervised"))
+    assert rng.bit_generator.state == before

@@ -55,7 +55,8 @@ class ClientFolders:
         home = self._run if self._run and self._run.is_dir() else client.job.folder
         if client.job.edition == 1 or not os.access(home, os.W_OK):
             return None
-        return home.absolute() / CLIENT_FILES / urllib.parse.quote(client.name, safe=" ").replace(".", "%2E")
+        name = urllib.parse.quote(client.name, safe=" ").replace(".", "%2E")
+        return home.absolute() / CLIENT_FILES / name / "working-directory"  # one down, so that `..` is its own too
 
 
 def _modified(path: Path) -> int | None:

@@ -22,6 +22,7 @@ def lend(job: Path, folder: Path) -> list[Path]:
     """Bring the folder up to date, around whatever the client has written. Returns the job's paths that are linked."""
     inner_folders, files = _contents(job, folder)
     copied = _copied(files)
+    files |= _neighbours(job)
     wanted = {name: _stamp(path.stat()) if name in copied else str(path) for name, path in files.items()}
     before = _read_record(folder)
     record = {}
@@ -83,11 +84,22 @@ def _contents(job: Path, client_folder: Path) -> tuple[list[str], dict[str, Path
     return folders, files
 
 
+def _neighbours(job: Path) -> dict[str, Path]:
+    """What `../NAME` finds from the job's folder, unless the folder above is crowded."""
+    above = job.resolve().parent
+    paths = (above / name for name in _listed(above, _INNER_ENTRIES) or ())
+    return {f"../{path.name}": path for path in paths if path.name != CLIENT_FILES and not is_clients_file(path)}
+
+
 def _entries_of(path: Path, most: int) -> list[str] | None:
     """None for what is lent as a whole: a file, or a folder that is crowded, hidden or unreadable."""
     if path.name.startswith((".", "__")) or path.is_symlink():
         return None
-    with contextlib.suppress(OSError), os.scandir(path) as entries:
+    return _listed(path, most)
+
+
+def _listed(folder: Path, most: int) -> list[str] | None:
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
         names = [entry.name for entry in itertools.islice(entries, most + 1)]
         return sorted(names) if len(names) <= most else None
     return None

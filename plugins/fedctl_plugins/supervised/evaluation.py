@@ -29,7 +29,8 @@ def score(module: nn.Module, data: Shard, recipe: Recipe, device: torch.device, 
             except AmbiguousOutputError as error:
                 warn(f"there is no test_accuracy: {error}")
     metrics = {"test_loss": pool_batches(losses)}
-    if known := [counts for counts in accuracies if counts]:
+    known = [counts for counts in accuracies if counts]
+    if known and len(known) == len(losses):  # that of some batches alone would be a wrong number
         right, answers = map(sum, zip(*known, strict=True))
         metrics["test_accuracy"] = Mean(right / answers if answers else torch.nan, answers)
     return reporting(metrics, len(data))

@@ -17,6 +17,7 @@ class Signature:
         parameters = inspect.signature(module.forward).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self._names = {p.name for p in named}
+        self.takes_labels = "labels" in self._names
         self._required = sum(p.default is p.empty and p.kind is not p.KEYWORD_ONLY for p in named)
         self._takes_any_name = any(p.kind is p.VAR_KEYWORD for p in parameters)
         dtypes = {parameter.dtype for parameter in module.parameters() if parameter.is_floating_point()}

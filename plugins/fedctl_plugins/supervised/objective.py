@@ -1,6 +1,7 @@
 """The loss and the accuracy of a model on a batch."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -9,10 +10,12 @@ from torch import Tensor, nn
 
 from fedctl import Problem, SpecError
 
+from .broadcasting import BroadcastGuard, may_broadcast
 from .counting import ClassLoss, LossWatch, count_labels
 from .inputs import TARGET_KEYS, Signature
 from .losses import BinaryCrossEntropy, CrossEntropy, NegativeLogLikelihood
 from .outputs import named_part, only_prediction, scored_part, split_output
+from .tokens import Alignment, alignment_of, has_token_labels, shifts, takes_as_given
 
 Loss = Callable[[Any, Any], Tensor]
 
@@ -51,6 +54,10 @@ class Objective:
         self._ignore_index: int = getattr(loss, "ignore_index", _IGNORED)
         self._reduction = getattr(loss, "reduction", None) or getattr(loss, "keywords", {}).get("reduction", "mean")
         self._signatures: dict[type, Signature] = {}
+        self._alignment: Alignment | None = None  # by the first batch that tells, since a recorded step cannot
+        self._has_checked_targets = False
+        weights = loss.named_parameters() if isinstance(loss, nn.Module) else ()
+        self._weight_of_loss = next((name for name, weight in weights if weight.requires_grad), None)
 
     def __call__(self, module: nn.Module, batch: Any, device: torch.device) -> Outcome:
         if not self.autocast:
@@ -63,6 +70,14 @@ class Objective:
             self.loss.to(device)
             self._device = device
 
+    def check_loss(self) -> None:
+        """Refuse a loss with weights of its own, which no optimiser would train."""
+        if self._weight_of_loss and not self.guesses:
+            raise _bad_loss(
+                f"has the trainable weight {self._weight_of_loss!r}, but only the model's are trained: "
+                "move it into the model, or freeze it with requires_grad_(False)"
+            )
+
     def mean(self, outcome: Outcome, examples: int) -> tuple[Tensor, Tensor | float]:
         """A batch's loss as a mean, and how many things it is the mean of."""
         loss = outcome.loss.detach()
@@ -70,7 +85,7 @@ class Objective:
             return loss / examples, examples
         if outcome.count is not None:
             return loss, outcome.count
-        if (outcome.is_models_own or self._is_users) and _has_token_labels(outcome.target):
+        if (outcome.is_models_own or self._is_users) and has_token_labels(outcome.target):
             return loss, examples * (outcome.target != _IGNORED).any()  # it may have stepped round an empty batch
         return loss, examples
 
@@ -86,52 +101,82 @@ class Objective:
         if not is_binary and (isinstance(self.loss, _ELEMENTWISE_LOSSES) or target.is_floating_point()):
             return None
         if not isinstance(prediction, Tensor):
-            scores = [call.scores for call in outcome.class_losses]
-            prediction = self._single(scored_part(prediction, scores), target)
+            taken = [call.scores for call in outcome.class_losses]
+            prediction = self._single(scored_part(prediction, taken), target)
         if is_binary:
+            if not self.guesses:
+                _check_yes_or_no(target)
             threshold = 0.5 if isinstance(self.loss, nn.BCELoss) else 0.0
-            return int(((prediction > threshold) == (target > 0.5).reshape_as(prediction)).sum()), target.numel()
+            is_right = (prediction > threshold) == (target > 0.5).reshape_as(prediction)
+            return int((is_right & ~prediction.isnan()).sum()), target.numel()
+        if self._is_users and not outcome.is_models_own and len(outcome.class_losses) == 1:
+            scores, labels, ignored, _ = outcome.class_losses[0]
+            if scores.dim() > 1 and scores.shape != prediction.shape:  # it may have shifted them, or picked some
+                return _count_right(scores, labels, labels != ignored)
+        return self._class_accuracy(outcome, prediction, target)
+
+    def _class_accuracy(self, outcome: Outcome, prediction: Tensor, target: Tensor) -> tuple[int, int] | None:
+        calls = outcome.class_losses
         if _is_ambiguous(prediction, target):
             return None
         if outcome.is_models_own and prediction.dim() != 2:
             return None  # a language model shifts its labels, which only it knows
-        prediction, target = _as_classes(prediction, target)
-        if prediction.dim() < 2 or prediction.shape[1] < 2 or prediction[:, 0].shape != target.shape:
+        is_unseen = self._is_users and not calls and not self.guesses
+        if is_unseen and self._alignment is Alignment.SAME:
+            return None  # so may a loss that is written out
+        scores, labels = _as_classes(prediction, target)
+        if scores.dim() < 2 or scores.shape[1] < 2 or scores[:, 0].shape != labels.shape:
             return None
-        ignored = outcome.class_losses[0].ignore_index if outcome.class_losses else self._ignore_index
-        counted = target != ignored
+        counted = labels != (calls[0].ignore_index if calls else self._ignore_index)
         if outcome.is_models_own or not self.is_standard:  # it may leave out labels that are no class by itself
-            counted &= (target >= 0) & (target < prediction.shape[1])
-        return int(((prediction.argmax(1) == target) & counted).sum()), int(counted.sum())
+            is_beyond = counted & (labels >= scores.shape[1])
+            if is_unseen and target.dim() == 1 and is_beyond.any():
+                return None  # the outputs are no scores of these classes, as with an ordinal loss
+            counted &= (labels >= 0) & ~is_beyond
+        return _count_right(scores, labels, counted)
 
     def _score(self, module: nn.Module, batch: Any) -> Outcome:
         signature = self._signatures.get(type(module)) or self._signatures.setdefault(type(module), Signature(module))
         args, kwargs, target, sees_everything = signature.arrange(batch)
-        args = map(signature.cast, args)
+        args = tuple(map(signature.cast, args))
+        if self._alignment is None and not self.guesses and has_token_labels(target):
+            self._alignment = alignment_of(args, kwargs, target)
+        if self._alignment is Alignment.SAME and signature.takes_labels and not sees_everything:
+            kwargs["labels"], sees_everything = target, True  # or a language model would learn to copy its input
         calls: Sequence[ClassLoss] = ()
         count = None
         if sees_everything:
-            with LossWatch(_has_token_labels(target)) as watch:
+            with LossWatch(has_token_labels(target)) as watch:
                 output = module(*args, **kwargs)
             calls, count = watch.class_losses, watch.count
         else:
             output = module(*args, **kwargs)
-        own_loss, prediction = self._split(output, sees_everything, calls)
+        own_loss, prediction = self._split(output, sees_everything, calls, module.training)
         if own_loss is not None and (self.loss is None or prediction is None or target is None):
             if self.loss is not None and not self.guesses:
                 lack = "the batch has no target" if target is None else "the model returns no prediction"
                 raise _bad_loss(f"has nothing to compare, since {lack}: leave it out to use the model's own loss")
+            if self._alignment is Alignment.NEXT and shifts(calls, target):
+                raise _bad_loss(
+                    "is the model's own, which shifts the labels, but they are the next tokens already: "
+                    "give the tokens themselves as labels, or set the loss to cross_entropy"
+                )
             return Outcome(_scalar(own_loss), prediction, target, count, calls, is_models_own=True)
         if target is None:
             raise ValueError(
                 "the batch has no target and the model returned no loss: make each example (input, target), "
                 f"or a dict with one of the keys {', '.join(TARGET_KEYS)}"
             )
-        may_shift_labels = own_loss is not None and _has_token_labels(target) and not self.guesses
+        may_shift_labels = own_loss is not None and has_token_labels(target) and not self.guesses
+        may_shift_labels &= self._alignment is not Alignment.NEXT
         if self._is_users:
             outcome = self._watched(prediction, target)
-            if may_shift_labels:
-                _check_same_labels(target, calls, outcome.class_losses)
+            takes_unshifted = any(takes_as_given(call, target) for call in outcome.class_losses)
+            if may_shift_labels and takes_unshifted and shifts(calls, target):
+                raise _bad_loss(
+                    "scores each token against its own label, but the model's own loss scores it against the next: "
+                    "shift the labels in your loss, or use cross_entropy, which follows the model"
+                )
             return outcome
         prediction = self._single(prediction, target)
         if target.is_floating_point() or isinstance(self.loss, _ELEMENTWISE_LOSSES):
@@ -141,10 +186,13 @@ class Objective:
         _check_class_scores(prediction, target)
         return self._compare_classes(*_as_classes(prediction, target))
 
-    def _split(self, output: Any, sees_everything: bool, calls: Sequence[ClassLoss]) -> tuple[Tensor | None, Any]:
+    def _split(
+        self, output: Any, sees_everything: bool, calls: Sequence[ClassLoss], is_training: bool
+    ) -> tuple[Tensor | None, Any]:
         known_losses = () if self.guesses else [call.result for call in calls]
         own_loss, rest = split_output(output, sees_everything, known_losses)
-        if self._output is not None:
+        is_lone = isinstance(output, Tensor) and not is_training  # auxiliary heads are for training alone
+        if self._output is not None and not is_lone:
             return own_loss, named_part(output, self._output)
         if self.guesses and own_loss is not None and isinstance(output, list | tuple) and len(output) > 2:
             return own_loss, output[1]
@@ -181,6 +229,9 @@ class Objective:
         return Outcome(_scalar(loss), scores, labels, count)
 
     def _compare_values(self, prediction: Tensor, target: Tensor) -> Outcome:
+        if not self._has_checked_targets and isinstance(self.loss, _BINARY_LOSSES) and not self.guesses:
+            _check_yes_or_no(target)  # once, since a recorded step cannot look at values; evaluation checks all
+            self._has_checked_targets = True
         values = target
         if target.shape != prediction.shape:
             # PyTorch would broadcast (batch, 1) against (batch,), and quietly train on nonsense.
@@ -192,43 +243,27 @@ class Objective:
 
     def _watched(self, prediction: Any, target: Any) -> Outcome:
         assert self.loss is not None
-        with LossWatch(_has_token_labels(target)) as watch:
+        with LossWatch(has_token_labels(target)) as watch, self._guard(prediction, target):
             loss = self.loss(prediction, target)
         return Outcome(_scalar(loss), prediction, target, watch.count, watch.class_losses)
+
+    def _guard(self, prediction: Any, target: Any) -> AbstractContextManager[Any]:
+        return BroadcastGuard(target) if may_broadcast(prediction, target) and not self.guesses else nullcontext()
 
 
 def _bad_loss(message: str) -> SpecError:
     return SpecError([Problem("trainer.loss", message)])
 
 
-def _has_token_labels(target: Any) -> bool:
-    """Whether an example has a class for each of its tokens or pixels."""
-    return isinstance(target, Tensor) and target.dim() > 1 and not target.is_floating_point()
+def _check_yes_or_no(target: Tensor) -> None:
+    if bool(((target < 0) | (target > 1)).any()):
+        raise _bad_loss("is for targets from 0 to 1, but the data has others: recode them, or use another loss")
 
 
-def _check_same_labels(labels: Tensor, models: Sequence[ClassLoss], users: Sequence[ClassLoss]) -> None:
-    """Refuse a user's loss that takes the labels as they are, where the model's own loss moves them along by one."""
-
-    def is_as_given(call: ClassLoss) -> bool:
-        is_view = _root(call.labels) is _root(labels)
-        return is_view and call.labels.numel() == labels.numel()
-
-    if len(models) != 1 or is_as_given(models[0]) or not any(map(is_as_given, users)):
-        return
-    own, ignored = models[0].labels.flatten(), models[0].ignore_index
-    if len(own) == labels.numel():
-        is_shifted = bool(((own != labels.flatten()) & (own != ignored)).any())
-    else:
-        is_shifted = len(own) == labels[:, 1:].numel() and torch.equal(own, labels[:, 1:].flatten())
-    if is_shifted:
-        raise _bad_loss(
-            "scores each token against its own label, but the model's own loss scores it against the next: "
-            "shift the labels in your loss, or use cross_entropy, which follows the model"
-        )
-
-
-def _root(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base
+def _count_right(scores: Tensor, labels: Tensor, counted: Tensor) -> tuple[int, int]:
+    """The numbers of right answers and of answers. A row that holds NaN is wrong."""
+    highest, answers = scores.max(1)
+    return int(((answers == labels) & counted & ~highest.isnan()).sum()), int(counted.sum())
 
 
 def _check_class_scores(scores: Tensor, target: Tensor) -> None:

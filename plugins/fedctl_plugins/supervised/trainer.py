@@ -200,6 +200,8 @@ class Supervised:
         return FLModel(params=model.params, num_samples=0, extras=extras)
 
     def _recipe_for(self, model: FLModel, client: Client) -> Recipe:
+        if model.params is None:
+            raise ValueError("the task has no params, and the supervised trainer needs a model to start from")
         changes = model.meta.get("trainer")
         recipe = self._overridden_recipe(changes) if changes else self._recipe
         _adapt(recipe.objective, client)
@@ -252,6 +254,7 @@ def _adapt(objective: Objective, client: Client) -> None:
     """Tell an objective what is known only once the job runs."""
     objective.move_to(client.device)
     objective.guesses = client.job.edition == 1
+    objective.check_loss()
 
 
 def _callable(component: Component | None) -> Any:
