@@ -10,7 +10,7 @@ from fedctl import FLModel, Shard
 from .enlarging import scored_batches
 from .kernels import faster_kernels
 from .outputs import AmbiguousOutputError
-from .pooling import Mean, pool_batches, reporting
+from .pooling import Mean, pool, reporting
 from .turn import Recipe
 
 
@@ -28,7 +28,7 @@ def score(module: nn.Module, data: Shard, recipe: Recipe, device: torch.device, 
                 accuracies.append(objective.accuracy(outcome))
             except AmbiguousOutputError as error:
                 warn(f"there is no test_accuracy: {error}")
-    metrics = {"test_loss": pool_batches(losses)}
+    metrics = {"test_loss": pool(losses)}
     known = [counts for counts in accuracies if counts]
     if known and len(known) == len(losses):  # that of some batches alone would be a wrong number
         right, answers = map(sum, zip(*known, strict=True))

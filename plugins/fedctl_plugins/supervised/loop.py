@@ -14,7 +14,7 @@ from fedctl import Client, FLModel, Params, Problem, SpecError
 
 from .batches import load_batches
 from .packing import pack, pieces_of
-from .pooling import pool_batches
+from .pooling import pool
 from .turn import Recipe, Turn
 
 
@@ -70,7 +70,7 @@ def train_alone(turn: Turn) -> tuple[FLModel, list[str]]:
     tensors = module.state_dict(keep_vars=True)
     _check_shapes(tensors, params)
     trained = pack(params.empty_like(), pieces_of(params.layout, tensors))
-    return turn.finish(trained, tensors, pool_batches(losses)), unreached
+    return turn.finish(trained, tensors, pool(losses)), unreached
 
 
 def _check_shapes(tensors: Mapping[str, Tensor], params: Params) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -27,7 +28,7 @@ _STANDARD_LOSSES = (*_CLASS_LOSSES, *_ELEMENTWISE_LOSSES, CrossEntropy, Negative
 
 
 class Outcome(NamedTuple):
-    """`count` is what the loss is the mean of, or None for the batch's examples."""
+    """The loss is the mean of `count` things, or of the targets other than `ignored`, or else of the examples."""
 
     loss: Tensor
     prediction: Any
@@ -35,6 +36,7 @@ class Outcome(NamedTuple):
     count: Tensor | float | None = None  # type: ignore[assignment]
     class_losses: Sequence[ClassLoss] = ()
     is_models_own: bool = False
+    ignored: int | None = None
 
 
 class Objective:
@@ -78,13 +80,17 @@ class Objective:
                 "move it into the model, or freeze it with requires_grad_(False)"
             )
 
-    def mean(self, outcome: Outcome, examples: int) -> tuple[Tensor, Tensor | float]:
+    def mean(self, outcome: Outcome, examples: int, is_recorded: bool = False) -> tuple[Tensor, Tensor | float]:
         """A batch's loss as a mean, and how many things it is the mean of."""
         loss = outcome.loss.detach()
         if self._reduction == "sum" and not outcome.is_models_own:
             return loss / examples, examples
         if outcome.count is not None:
             return loss, outcome.count
+        if outcome.ignored is not None:
+            if is_recorded or not outcome.target.is_cpu:
+                return loss, count_labels(outcome.target, outcome.ignored)
+            return loss, int(np.count_nonzero(outcome.target.numpy() != outcome.ignored))  # several times faster
         if (outcome.is_models_own or self._is_users) and has_token_labels(outcome.target):
             return loss, examples * (outcome.target != _IGNORED).any()  # it may have stepped round an empty batch
         return loss, examples
@@ -225,8 +231,7 @@ class Objective:
             loss = (self.loss or F.cross_entropy)(scores, labels)
         except IndexError as error:
             raise IndexError(f"{error} The model scores {scores.shape[1]} classes, numbered from 0.") from None
-        count = count_labels(labels, self._ignore_index) if self._reduction == "mean" else None
-        return Outcome(_scalar(loss), scores, labels, count)
+        return Outcome(_scalar(loss), scores, labels, ignored=self._ignore_index if self._reduction == "mean" else None)
 
     def _compare_values(self, prediction: Tensor, target: Tensor) -> Outcome:
         if not self._has_checked_targets and isinstance(self.loss, _BINARY_LOSSES) and not self.guesses:

@@ -1,10 +1,8 @@
 """Pools the losses of batches into the loss of all their examples."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
-
-import torch
-from torch import Tensor
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, SupportsFloat
 
 from fedctl import FLModel
 
@@ -16,19 +14,14 @@ class Mean(NamedTuple):
     weight: float
 
 
-def pool(means: Tensor, counts: Tensor) -> list[Mean]:
-    """One mean for each column, from a row for each batch. A batch in which nothing counts is left out."""
-    counts = counts.double()
-    totals = torch.where(counts == 0, 0, means.double() * counts).sum(0)
-    counts = counts.sum(0)
-    return list(map(Mean, (totals / counts).tolist(), counts.tolist()))
-
-
-def pool_batches(batches: Sequence[tuple[Tensor, Tensor | float]]) -> Mean:
-    """The same for a single list of each batch's mean and count."""
-    means = torch.stack([mean for mean, _ in batches])
-    counts = torch.tensor([float(count) for _, count in batches], dtype=torch.float64, device=means.device)
-    return pool(means[:, None], counts[:, None])[0]
+def pool(batches: Iterable[Sequence[SupportsFloat]]) -> Mean:
+    """The mean over batches, from each one's mean and count. A batch in which nothing counts is left out."""
+    total = weight = 0.0
+    for mean, count in batches:
+        if count := float(count):
+            total += float(mean) * count
+            weight += count
+    return Mean(total / weight if weight else math.nan, weight)
 
 
 def reporting(metrics: Mapping[str, Mean], examples: int) -> FLModel:

@@ -134,7 +134,7 @@ class Stacker:
         while self._replayer.notes:
             turns[0].client.log(*self._replayer.notes.pop(0))
         trained = [space.unload(row, result, but=last) for row, result in enumerate(results)]
-        rows = zip(turns, trained, pool(*losses.unbind(2)), strict=True)
+        rows = zip(turns, trained, map(pool, losses.transpose(0, 1).tolist()), strict=True)
         return [turn.finish(*tensors, loss) for turn, tensors, loss in rows]
 
     def _input_weight(self, move: Move, members: int) -> str | None:

@@ -49,7 +49,7 @@ class Replica:
         return self._loss_of(outcome, batch), {name: gradient for name, gradient in named if gradient is not None}
 
     def _loss_of(self, outcome: Outcome, batch: Any) -> Tensor:
-        mean, count = self.objective.mean(outcome, len(leaves(batch)[0]))
+        mean, count = self.objective.mean(outcome, len(leaves(batch)[0]), is_recorded=True)
         if mean.itemsize < 4:  # half precision could not hold the count
             mean = mean.float()
         if not isinstance(count, Tensor):
