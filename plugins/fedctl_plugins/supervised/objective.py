@@ -81,16 +81,14 @@ class Objective:
             )
 
     def mean(self, outcome: Outcome, examples: int, is_recorded: bool = False) -> tuple[Tensor, Tensor | float]:
-        """A batch's loss as a mean, and how many things it is the mean of."""
+        """A batch's loss as a mean, and how many things it is the mean of. If recorded, ask before `backward`."""
         loss = outcome.loss.detach()
         if self._reduction == "sum" and not outcome.is_models_own:
             return loss / examples, examples
         if outcome.count is not None:
             return loss, outcome.count
         if outcome.ignored is not None:
-            if is_recorded or not outcome.target.is_cpu:
-                return loss, count_labels(outcome.target, outcome.ignored)
-            return loss, int(np.count_nonzero(outcome.target.numpy() != outcome.ignored))  # several times faster
+            return loss, _counted_labels(outcome, outcome.ignored, is_recorded)
         if (outcome.is_models_own or self._is_users) and has_token_labels(outcome.target):
             return loss, examples * (outcome.target != _IGNORED).any()  # it may have stepped round an empty batch
         return loss, examples
@@ -258,6 +256,14 @@ class Objective:
 
 def _bad_loss(message: str) -> SpecError:
     return SpecError([Problem("trainer.loss", message)])
+
+
+def _counted_labels(outcome: Outcome, ignored: int, is_recorded: bool) -> Tensor | int:
+    """By the cheapest way, since counting them in torch costs a twentieth of a small step."""
+    if outcome.target.is_cpu and not is_recorded:
+        return int(np.count_nonzero(outcome.target.numpy() != ignored))
+    by_the_loss = getattr(outcome.loss.grad_fn, "_saved_total_weight", None) if is_recorded else None
+    return count_labels(outcome.target, ignored) if by_the_loss is None else by_the_loss
 
 
 def _check_yes_or_no(target: Tensor) -> None:

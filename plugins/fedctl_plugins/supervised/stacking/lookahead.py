@@ -60,21 +60,27 @@ class InputLayer:
             parts = [inputs[i].split(size, 1) for i in batch if i != self.examples]
             own_sinks = [change if i == self.sink else sink for i, sink in enumerate(sinks)]
             inner = program([*inputs[: self.batch], *batch.values(), product], own_sinks, streams)
+            products, changes = weight.new_empty(2, len(x), x.shape[1], outputs)
+            overlaps = weight.new_empty(len(x), x.shape[1], x.shape[1])
+            # Each step's views are made once, since making one costs as much as a small product.
+            views = []
+            for done, *rest in zip(range(0, x.shape[1], size), *parts, strict=True):
+                now = slice(done, done + size)
+                views.append((products[:, now], overlaps[:, now, :done], changes[:, :done], changes[:, now], rest))
 
             def step(keep: float, scale: float) -> Tensor:
                 sources, targets = self._sources or weights, self._targets or own_targets
                 pairs = zip(members, sources, strict=True)
-                both = [(matrix_product(rows, own.T), matrix_product(rows, rows.T)) for rows, own in pairs]
-                products, overlaps = (torch.stack(column) for column in zip(*both, strict=True))
-                changes, losses = torch.empty_like(products), []
-                for done, *rest in zip(range(0, x.shape[1], size), *parts, strict=True):
-                    now = slice(done, done + size)
-                    torch.baddbmm(products[:, now], overlaps[:, now, :done], changes[:, :done], out=product)
+                torch.stack([matrix_product(rows, own.T) for rows, own in pairs], out=products)
+                torch.stack([matrix_product(rows, rows.T) for rows in members], out=overlaps)
+                losses = []
+                for first_product, overlap, earlier_changes, own_change, rest in views:
+                    torch.baddbmm(first_product, overlap, earlier_changes, out=product)
                     for place, part in zip(places, rest, strict=True):
                         place.copy_(part)
                     change.zero_()
                     losses.append(inner(keep, scale))
-                    changes[:, now] = change
+                    own_change.copy_(change)
                 for source, target, own, rows in zip(sources, targets, changes.mT.contiguous(), members, strict=True):
                     # `keep` is 1 in training, and 0 in the trial that asks for the gradient alone.
                     torch.add(matrix_product(own, rows), source, alpha=keep, out=target)
