@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -80,15 +79,15 @@ class Objective:
                 "move it into the model, or freeze it with requires_grad_(False)"
             )
 
-    def mean(self, outcome: Outcome, examples: int, is_recorded: bool = False) -> tuple[Tensor, Tensor | float]:
-        """A batch's loss as a mean, and how many things it is the mean of. If recorded, ask before `backward`."""
+    def mean(self, outcome: Outcome, examples: int) -> tuple[Tensor, Tensor | float]:
+        """A batch's loss as a mean, and how many things it is the mean of. Ask before `backward`."""
         loss = outcome.loss.detach()
         if self._reduction == "sum" and not outcome.is_models_own:
             return loss / examples, examples
         if outcome.count is not None:
             return loss, outcome.count
         if outcome.ignored is not None:
-            return loss, _counted_labels(outcome, outcome.ignored, is_recorded)
+            return loss, _counted_labels(outcome, outcome.ignored)
         if (outcome.is_models_own or self._is_users) and has_token_labels(outcome.target):
             return loss, examples * (outcome.target != _IGNORED).any()  # it may have stepped round an empty batch
         return loss, examples
@@ -258,12 +257,12 @@ def _bad_loss(message: str) -> SpecError:
     return SpecError([Problem("trainer.loss", message)])
 
 
-def _counted_labels(outcome: Outcome, ignored: int, is_recorded: bool) -> Tensor | int:
-    """By the cheapest way, since counting them in torch costs a twentieth of a small step."""
-    if outcome.target.is_cpu and not is_recorded:
-        return int(np.count_nonzero(outcome.target.numpy() != ignored))
-    by_the_loss = getattr(outcome.loss.grad_fn, "_saved_total_weight", None) if is_recorded else None
-    return count_labels(outcome.target, ignored) if by_the_loss is None else by_the_loss
+def _counted_labels(outcome: Outcome, ignored: int) -> Tensor:
+    """The loss's own count where autograd has kept it, since counting again costs a twentieth of a small step."""
+    kept: Tensor | None = getattr(outcome.loss.grad_fn, "_saved_total_weight", None)
+    if kept is None or kept.itemsize < 4:  # half precision has rounded it
+        return count_labels(outcome.target, ignored)
+    return kept
 
 
 def _check_yes_or_no(target: Tensor) -> None:

@@ -42,15 +42,15 @@ class Replica:
         """A batch's loss, as in a `Trial`, and its gradients."""
         with torch.enable_grad():
             outcome = self.objective(self.module, batch, self.device)
-            loss = self._loss_of(outcome, batch, is_recorded=True)
+            loss = self._loss_of(outcome, batch)
             # Given tensors, `grad` would suspend the recording's guard while the model's own backward code runs.
             edges = [get_gradient_edge(parameter) for parameter in self.parameters.values()]
             gradients = torch.autograd.grad([get_gradient_edge(outcome.loss)], edges, allow_unused=True)
         named = zip(self.parameters, gradients, strict=True)
         return loss, {name: gradient for name, gradient in named if gradient is not None}
 
-    def _loss_of(self, outcome: Outcome, batch: Any, is_recorded: bool) -> Tensor:
-        mean, count = self.objective.mean(outcome, len(leaves(batch)[0]), is_recorded)
+    def _loss_of(self, outcome: Outcome, batch: Any) -> Tensor:
+        mean, count = self.objective.mean(outcome, len(leaves(batch)[0]))
         if mean.itemsize < 4:  # half precision could not hold the count
             mean = mean.float()
         if not isinstance(count, Tensor):
@@ -126,10 +126,11 @@ class Replica:
         """As `differentiate`, but in the way of the ordinary loop."""
         with torch.enable_grad():
             outcome = self.objective(module, batch, self.device)
+            loss = self._loss_of(outcome, batch)
             outcome.loss.backward()
         gradients = {name: grad for name in self.parameters if (grad := tensors[name].grad) is not None}
         module.zero_grad()
-        return self._loss_of(outcome, batch, is_recorded=False), gradients
+        return loss, gradients
 
 
 def _take_step(weight: Tensor, gradient: Tensor) -> None:
