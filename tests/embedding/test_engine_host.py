@@ -1,4 +1,5 @@
 import contextlib
+import ctypes
 import gc
 import logging
 import os
@@ -123,6 +124,18 @@ def test_jobs_fork_from_one_warm_process_and_share_nothing(monkeypatch):
     assert Path("log").read_text() == "unflushed " * 3
 
 
+def allocated_bytes():
+    """What malloc has handed out. The resident size would add whatever it happens to keep for each thread."""
+
+    class Statistics(ctypes.Structure):
+        _fields_ = (("numbers", ctypes.c_size_t * 10),)
+
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = Statistics
+    _, _, _, _, mapped, _, _, in_use, _, _ = mallinfo2().numbers
+    return mapped + in_use
+
+
 def held():
     process = psutil.Process()
     return {
@@ -131,7 +144,7 @@ def held():
         "models": sum(type(item) is Store for item in gc.get_objects()),
         "descriptors": process.num_fds(),
         "shared maps": sum("fedctl" in area.path and "memfd" in area.path for area in process.memory_maps(False)),
-    }, process.memory_info().rss
+    }, allocated_bytes()
 
 
 def run_mixed_jobs(engine, count, with_workers):
@@ -161,5 +174,5 @@ def test_fifty_jobs_leave_nothing_behind(request):
         kept = run_mixed_jobs(engine, 50, with_workers=3)
         assert held()[0] == resources
         fedctl.cleanup_memory()
-        assert held()[1] - memory < 60e6  # malloc keeps some for each thread; any one kind of job would leave 64 MB
+        assert held()[1] - memory < 30e6  # any one kind of job would leave 64 MB
         assert len(kept) == 33

@@ -231,6 +231,12 @@ def test_jobs_leave_the_host_as_they_found_it():
         gc.enable()
 
 
+def own_memory(process):
+    """Its proportional memory, without its share of the libraries, which grows when other tests' processes end."""
+    lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
+    return sum(1024 * int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon:", "Pss_Shmem:")))
+
+
 class MemoryWatch:
     """The proportional memory of this process and its workers, after each round."""
 
@@ -241,7 +247,7 @@ class MemoryWatch:
     def save_model(self, controller):
         if controller.current_round in self.rounds:
             me = psutil.Process()
-            self.readings.append(sum(p.memory_full_info().pss for p in (me, *me.children(recursive=True))))
+            self.readings.append(sum(map(own_memory, (me, *me.children(recursive=True)))))
 
 
 MODEL_BYTES = 20_000_000
