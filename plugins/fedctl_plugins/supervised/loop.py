@@ -48,9 +48,9 @@ def train_alone(turn: Turn) -> tuple[FLModel, list[str]]:
     def differentiate(batch: Any, step: int) -> Tensor:
         _forget_gradients(parameters)
         outcome = recipe.objective(module, batch, device)
+        outcome.loss.backward()
         if len(losses) == step:  # an optimiser that searches along a line calls this several times a step
             losses.append(recipe.objective.mean(outcome, len(turn.batches[step])))
-        outcome.loss.backward()
         if unreached:
             unreached[:] = [name for name in unreached if parameters[name].grad is None]
         if adjusts:

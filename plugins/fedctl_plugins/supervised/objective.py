@@ -27,7 +27,7 @@ _STANDARD_LOSSES = (*_CLASS_LOSSES, *_ELEMENTWISE_LOSSES, CrossEntropy, Negative
 
 
 class Outcome(NamedTuple):
-    """The loss is the mean of `count` things, or of the targets other than `ignored`, or else of the examples."""
+    """`count` is what the loss is the mean of, or None for the batch's examples."""
 
     loss: Tensor
     prediction: Any
@@ -35,7 +35,6 @@ class Outcome(NamedTuple):
     count: Tensor | float | None = None  # type: ignore[assignment]
     class_losses: Sequence[ClassLoss] = ()
     is_models_own: bool = False
-    ignored: int | None = None
 
 
 class Objective:
@@ -80,14 +79,12 @@ class Objective:
             )
 
     def mean(self, outcome: Outcome, examples: int) -> tuple[Tensor, Tensor | float]:
-        """A batch's loss as a mean, and how many things it is the mean of. Ask before `backward`."""
+        """A batch's loss as a mean, and how many things it is the mean of."""
         loss = outcome.loss.detach()
         if self._reduction == "sum" and not outcome.is_models_own:
             return loss / examples, examples
         if outcome.count is not None:
             return loss, outcome.count
-        if outcome.ignored is not None:
-            return loss, _counted_labels(outcome, outcome.ignored)
         if (outcome.is_models_own or self._is_users) and has_token_labels(outcome.target):
             return loss, examples * (outcome.target != _IGNORED).any()  # it may have stepped round an empty batch
         return loss, examples
@@ -228,7 +225,8 @@ class Objective:
             loss = (self.loss or F.cross_entropy)(scores, labels)
         except IndexError as error:
             raise IndexError(f"{error} The model scores {scores.shape[1]} classes, numbered from 0.") from None
-        return Outcome(_scalar(loss), scores, labels, ignored=self._ignore_index if self._reduction == "mean" else None)
+        count = _labels_in_mean(loss, labels, self._ignore_index) if self._reduction == "mean" else None
+        return Outcome(_scalar(loss), scores, labels, count)
 
     def _compare_values(self, prediction: Tensor, target: Tensor) -> Outcome:
         if not self._has_checked_targets and isinstance(self.loss, _BINARY_LOSSES) and not self.guesses:
@@ -257,11 +255,11 @@ def _bad_loss(message: str) -> SpecError:
     return SpecError([Problem("trainer.loss", message)])
 
 
-def _counted_labels(outcome: Outcome, ignored: int) -> Tensor:
-    """The loss's own count where autograd has kept it, since counting again costs a twentieth of a small step."""
-    kept: Tensor | None = getattr(outcome.loss.grad_fn, "_saved_total_weight", None)
+def _labels_in_mean(loss: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
+    """How many labels a class loss is the mean of. Autograd has often kept that, which saves counting again."""
+    kept: Tensor | None = getattr(loss.grad_fn, "_saved_total_weight", None)
     if kept is None or kept.itemsize < 4:  # half precision has rounded it
-        return count_labels(outcome.target, ignored)
+        return count_labels(labels, ignore_index)
     return kept
 
 

@@ -74,8 +74,8 @@ class InputLayer:
                 torch.stack([matrix_product(rows, own.T) for rows, own in pairs], out=products)
                 torch.stack([matrix_product(rows, rows.T) for rows in members], out=overlaps)
                 losses = []
-                for first_product, overlap, earlier_changes, own_change, rest in views:
-                    torch.baddbmm(first_product, overlap, earlier_changes, out=product)
+                for product_at_start, overlap, earlier_changes, own_change, rest in views:
+                    torch.baddbmm(product_at_start, overlap, earlier_changes, out=product)
                     for place, part in zip(places, rest, strict=True):
                         place.copy_(part)
                     change.zero_()

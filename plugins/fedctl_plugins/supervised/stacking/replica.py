@@ -42,12 +42,11 @@ class Replica:
         """A batch's loss, as in a `Trial`, and its gradients."""
         with torch.enable_grad():
             outcome = self.objective(self.module, batch, self.device)
-            loss = self._loss_of(outcome, batch)
             # Given tensors, `grad` would suspend the recording's guard while the model's own backward code runs.
             edges = [get_gradient_edge(parameter) for parameter in self.parameters.values()]
             gradients = torch.autograd.grad([get_gradient_edge(outcome.loss)], edges, allow_unused=True)
         named = zip(self.parameters, gradients, strict=True)
-        return loss, {name: gradient for name, gradient in named if gradient is not None}
+        return self._loss_of(outcome, batch), {name: gradient for name, gradient in named if gradient is not None}
 
     def _loss_of(self, outcome: Outcome, batch: Any) -> Tensor:
         mean, count = self.objective.mean(outcome, len(leaves(batch)[0]))
@@ -126,11 +125,10 @@ class Replica:
         """As `differentiate`, but in the way of the ordinary loop."""
         with torch.enable_grad():
             outcome = self.objective(module, batch, self.device)
-            loss = self._loss_of(outcome, batch)
             outcome.loss.backward()
         gradients = {name: grad for name in self.parameters if (grad := tensors[name].grad) is not None}
         module.zero_grad()
-        return loss, gradients
+        return self._loss_of(outcome, batch), gradients
 
 
 def _take_step(weight: Tensor, gradient: Tensor) -> None:
