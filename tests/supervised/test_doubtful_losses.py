@@ -28,6 +28,15 @@ def test_a_binary_loss_refuses_targets_beyond_0_and_1(targets, cohort):
         run(linear(1), shards(targets), loss="bce_with_logits", cohort=cohort)
 
 
+def test_label_smoothing_with_a_class_that_weighs_nothing_is_refused():
+    weights = [0.0, 1.0, 2.0]
+    assert F.cross_entropy(torch.zeros(1, 3), torch.tensor([0]), torch.tensor(weights), label_smoothing=0.1).isnan()
+    loss = {"type": "cross_entropy", "weight": weights, "label_smoothing": 0.1}
+    with pytest.raises(refused, match="class weight of 0"):
+        run(linear(3), shards(CLASSES), loss=loss)
+    assert run(linear(3), shards(CLASSES), loss=loss, edition=1).metrics["train_loss"] > 0
+
+
 class WithHead(nn.Module):
     def __init__(self, frozen: bool):
         super().__init__()

@@ -1,4 +1,4 @@
-"""The losses whose class weights a job gives as a list, where PyTorch wants a tensor."""
+"""The losses whose class weights a job gives as a list, where PyTorch wants a tensor, and those that are refused."""
 
 from typing import Annotated, Any
 
@@ -15,6 +15,23 @@ def in_precision_of(scores: Tensor, weights: Tensor | None) -> Tensor | None:
     is_autocast = torch.is_autocast_enabled(scores.device.type)
     dtype = torch.promote_types(scores.dtype, torch.float32) if is_autocast else scores.dtype
     return weights if weights is None or weights.dtype is dtype else weights.to(dtype)
+
+
+def fault_of(loss: nn.Module) -> str | None:
+    """Why a loss cannot be trained on as it is, or None."""
+    for name, weight in loss.named_parameters():
+        if weight.requires_grad:
+            return (
+                f"has the trainable weight {name!r}, but only the model's are trained: "
+                "move it into the model, or freeze it with requires_grad_(False)"
+            )
+    is_smoothed = isinstance(loss, nn.CrossEntropyLoss) and loss.label_smoothing and loss.reduction == "mean"
+    if is_smoothed and isinstance(loss.weight, Tensor) and not loss.weight.all():
+        return (
+            "has a class weight of 0 and label smoothing, so a batch of that class alone has a loss of NaN: "
+            "leave the class out with ignore_index, or give it a weight above 0"
+        )
+    return None
 
 
 def _tensor(weights: Weights, dtype: torch.dtype = torch.float32) -> Tensor | None:

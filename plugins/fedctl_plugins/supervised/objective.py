@@ -13,7 +13,7 @@ from fedctl import Problem, SpecError
 from .broadcasting import BroadcastGuard, may_broadcast
 from .counting import ClassLoss, LossWatch, count_labels
 from .inputs import TARGET_KEYS, Signature
-from .losses import BinaryCrossEntropy, CrossEntropy, NegativeLogLikelihood
+from .losses import BinaryCrossEntropy, CrossEntropy, NegativeLogLikelihood, fault_of
 from .outputs import named_part, only_prediction, scored_part, split_output
 from .tokens import Alignment, alignment_of, has_token_labels, shifts, takes_as_given
 
@@ -56,8 +56,7 @@ class Objective:
         self._signatures: dict[type, Signature] = {}
         self._alignment: Alignment | None = None  # by the first batch that tells, since a recorded step cannot
         self._has_checked_targets = False
-        weights = loss.named_parameters() if isinstance(loss, nn.Module) else ()
-        self._weight_of_loss = next((name for name, weight in weights if weight.requires_grad), None)
+        self._fault_of_loss = fault_of(loss) if isinstance(loss, nn.Module) else None
 
     def __call__(self, module: nn.Module, batch: Any, device: torch.device) -> Outcome:
         if not self.autocast:
@@ -71,12 +70,9 @@ class Objective:
             self._device = device
 
     def check_loss(self) -> None:
-        """Refuse a loss with weights of its own, which no optimiser would train."""
-        if self._weight_of_loss and not self.guesses:
-            raise _bad_loss(
-                f"has the trainable weight {self._weight_of_loss!r}, but only the model's are trained: "
-                "move it into the model, or freeze it with requires_grad_(False)"
-            )
+        """Refuse a loss that would train, or report, something other than it seems to."""
+        if self._fault_of_loss and not self.guesses:
+            raise _bad_loss(self._fault_of_loss)
 
     def mean(self, outcome: Outcome, examples: int) -> tuple[Tensor, Tensor | float]:
         """A batch's loss as a mean, and how many things it is the mean of."""
