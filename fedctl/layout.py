@@ -79,6 +79,7 @@ class Layout:
             sizes[role, dtype] += size
         self.groups = tuple(Group(*key, size) for key, size in moving.items())
         self.fixed_groups = tuple(Group(*key, size) for key, size in fixed.items())
+        self.has_local_tensors = any(group.role is Role.LOCAL for group in self.fixed_groups)
         self.statistics = tuple(i for i, group in enumerate(self.groups) if group.role is not Role.WEIGHT)
         self.nbytes = sum(group.size * group.dtype.itemsize for group in self.groups)
 

@@ -19,7 +19,7 @@ LOCAL_TENSORS = "local_tensors"  # their key in client.state
 
 def has_local_tensors(params: Params | None) -> bool:
     """Whether each client has a model of its own, which differs from this one in its local tensors."""
-    return params is not None and any(group.role is Role.LOCAL for group in params.layout.fixed_groups)
+    return params is not None and params.layout.has_local_tensors
 
 
 def local_names(layout: Layout) -> list[str]:

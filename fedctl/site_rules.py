@@ -53,9 +53,10 @@ class SiteRules:
             return Refusal("tasks", "its rounds must be whole numbers from 0, since a schedule follows them")
         if reason := next(self._bad_overrides(model.meta.get("trainer") or {}, "", "meta['trainer']"), None):
             return Refusal("overrides", reason)
-        others = {key: value for key, value in model.meta.items() if key != "trainer"}
-        if self._is_meta_options and name != SCORE and (reason := next(self._bad_overrides(others, "", "meta"), None)):
-            return Refusal("overrides", reason)
+        if self._is_meta_options and name != SCORE:
+            others = {key: value for key, value in model.meta.items() if key != "trainer"}
+            if reason := next(self._bad_overrides(others, "", "meta"), None):
+                return Refusal("overrides", reason)
         if undeclared := model.extras.keys() - self._task_extras:
             return Refusal("extras", f"{min(map(repr, undeclared))[:80]} is not among the workflow's task_extras")
         if model.params and (reason := next(self._changed_roles(model.params.layout), None)):
